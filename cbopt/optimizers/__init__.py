@@ -1,0 +1,1 @@
+"""The optimizers: one driver, and one file for each rule."""

@@ -1,0 +1,66 @@
+"""`step`: an update and its application in one call, by a tuned route where there is one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from cbopt.paths import PyTree
+
+StepFn = Callable[..., tuple[PyTree, optax.OptState]]
+
+
+def transformation(
+    init: Callable[[PyTree], optax.OptState], update: Callable[..., Any], tuned_step: StepFn
+) -> optax.GradientTransformationExtraArgs:
+    """An optax transformation for which `step` calls `tuned_step(params, state, grads, **extra)`."""
+    # On the function, since `tree.map` rebuilds the tuple. With its owner, since
+    # `functools.wraps` copies attributes onto a wrapper that may do something else.
+    update.cbopt_step = (update, tuned_step)  # type: ignore[attr-defined]
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+    """`optax.apply_updates`, except that a `None` update leaves its parameter alone."""
+    return jax.tree.map(
+        lambda update, param: param if update is None else optax.apply_updates(param, update),
+        updates,
+        params,
+        is_leaf=lambda node: node is None,
+    )
+
+
+def step(
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    state: optax.OptState,
+    grads: PyTree,
+    **extra: Any,
+) -> tuple[PyTree, optax.OptState]:
+    """Takes one step with any optax transformation, and returns `(params, state)`.
+
+    Equals `tx.update` followed by `optax.apply_updates`, to rounding and with the same state
+    tree. cbopt's own transformations take a faster route: one pass over memory, in place when
+    `params` and `state` are donated. JAX pairs donated inputs with outputs in order, so let your
+    jitted function take and return them in the same order.
+
+    Args:
+        tx: any optax transformation.
+        params: the parameters.
+        state: the state from `tx.init` or from the previous step.
+        grads: the gradients. A `None` leaves its parameter alone.
+        **extra: passed on as to `tx.update`, such as `activations`.
+
+    Example:
+        >>> import cbopt, optax, jax.numpy as jnp
+        >>> tx, params = optax.sgd(0.5), jnp.ones(2)
+        >>> params, state = cbopt.step(tx, params, tx.init(params), jnp.ones(2))
+        >>> params.tolist()
+        [0.5, 0.5]
+    """
+    owner, tuned_step = getattr(tx.update, "cbopt_step", (None, None))
+    if tuned_step is not None and owner is tx.update:
+        return tuned_step(params, state, grads, **extra)
+    updates, state = tx.update(grads, state, params, **extra)
+    return apply_updates(params, updates), state

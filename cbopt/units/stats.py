@@ -1,0 +1,102 @@
+"""Activations, reduced to a few sums for each unit."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cbopt.validation import check_static_int
+
+
+class ActivationStats(NamedTuple):
+    """Sums over a batch, one float32 entry for each unit.
+
+    All fields add up, so `jax.lax.psum` merges devices and `optax.tree.add` merges micro-batches.
+
+    Attributes:
+        count: how many values were summed.
+        sum: the sum of the values.
+        abs_sum: the sum of their magnitudes.
+        square_sum: the sum of their squares.
+        active: how many of them were not zero.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    sum: jax.Array
+    abs_sum: jax.Array
+    square_sum: jax.Array
+    active: jax.Array
+
+
+def activation_stats(
+    h: ArrayLike,
+    axis: int = -1,
+    where: ArrayLike | None = None,
+    *,
+    block: int = 1,
+    size: int | None = None,
+    stack: Sequence[int] = (),
+) -> ActivationStats:
+    """Reduces activations to per-unit sums. No gradient flows through them.
+
+    Args:
+        h: the activations. Every axis but `axis` and `stack` is summed over.
+        axis: the axis that counts the units.
+        where: a mask of the entries that count, such as a padding mask. It has the rank of `h`
+            and broadcasts to it.
+        block: as in `Axis`: entry `i` belongs to unit `(i // block) % size`.
+        size: the number of units. The default is the length of `axis` over `block`.
+        stack: the axes of independent copies. They lead in the result, in this order.
+
+    Example:
+        >>> import cbopt, jax.numpy as jnp
+        >>> stats = cbopt.activation_stats(jnp.array([[1.0, 0.0], [-3.0, 0.0]]))
+        >>> stats.abs_sum.tolist(), stats.active.tolist()
+        ([4.0, 0.0], [2.0, 0.0])
+    """
+    values = jax.lax.stop_gradient(jnp.asarray(h)).astype(jnp.float32)
+    named = (*stack, axis)
+    kept = [a % values.ndim for a in named if -values.ndim <= a < values.ndim]
+    if len(set(kept)) != len(named):
+        raise ValueError(
+            f"axis={axis} and stack={tuple(stack)} must be different axes of the activations, "
+            f"whose shape is {values.shape}."
+        )
+    check_static_int(1, block=block)
+    length = values.shape[axis]
+    size = max(1, length // block) if size is None else size
+    check_static_int(1, size=size)
+    if length % (block * size):
+        raise ValueError(
+            f"Axis {axis} of the activations has {length} entries, which is no multiple of "
+            f"block × size = {block} × {size}. Correct axis, block or size."
+        )
+    summed = tuple(a for a in range(values.ndim) if a not in kept)
+    order = [sorted(kept).index(a) for a in kept]
+
+    def per_unit(x: jax.Array) -> jax.Array:
+        x = x.sum(summed).transpose(order)
+        return x if length == size else x.reshape(*x.shape[:-1], -1, size, block).sum((-3, -1))
+
+    counted = jnp.ones_like(values)
+    if where is not None:
+        mask = _checked_mask(where, values.shape)
+        values, counted = jnp.where(mask, values, 0.0), jnp.where(mask, counted, 0.0)
+    active = (values != 0).astype(jnp.float32)
+    terms = (counted, values, jnp.abs(values), jnp.square(values), active)
+    return ActivationStats(*map(per_unit, terms))
+
+
+def _checked_mask(where: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    # Equal rank is required: a (batch, time) mask would broadcast against (time, units).
+    mask = jnp.asarray(where).astype(bool)
+    if mask.ndim != len(shape) or any(
+        m not in (1, n) for m, n in zip(mask.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"where has shape {mask.shape}, but the activations {shape}. Give it the same rank, "
+            "with length 1 where it does not vary, such as mask[..., None]."
+        )
+    return mask

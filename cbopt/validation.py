@@ -1,0 +1,52 @@
+"""Checks of hyperparameters. A concrete value is checked at once; a traced one passes."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+class Range(NamedTuple):
+    """The finite numbers that a hyperparameter accepts."""
+
+    wording: str
+    holds: Callable[[float], bool]
+
+
+POSITIVE = Range("positive and finite", lambda x: x > 0)
+NEGATIVE = Range("negative and finite", lambda x: x < 0)
+NONNEGATIVE = Range("nonnegative and finite", lambda x: x >= 0)
+DECAY = Range("in [0, 1)", lambda x: 0 <= x < 1)
+FRACTION = Range("in [0, 1]", lambda x: 0 <= x <= 1)
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def check(allowed: Range, **values: Any) -> None:
+    """Raises a `ValueError` for the first concrete value that is no number in `allowed`."""
+    for name, value in values.items():
+        is_real = isinstance(value, numbers.Real | jax.Array | np.ndarray | np.generic)
+        if not is_real or isinstance(value, bool) or np.shape(value) != ():
+            raise ValueError(f"{name} must be a single number, {allowed.wording}; got {value!r}.")
+        if not is_traced(value) and not (np.isfinite(float(value)) and allowed.holds(float(value))):
+            raise ValueError(f"{name} must be {allowed.wording}; got {value}.")
+
+
+def check_static_int(minimum: int, **values: Any) -> None:
+    """Raises a `ValueError` unless each value is a Python integer of at least `minimum`."""
+    for name, value in values.items():
+        if isinstance(value, jax.Array):
+            raise ValueError(
+                f"{name} shapes the compiled program, so it must be a Python int, not an array. "
+                f"Under optax.inject_hyperparams, pass static_args=({name!r},)."
+            )
+        if (
+            not isinstance(value, numbers.Integral)
+            or isinstance(value, bool)
+            or int(value) < minimum
+        ):
+            raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}.")
