@@ -1,0 +1,41 @@
+"""Running rare work only on the steps that need it."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from cbopt.plasticity.shards import vary_like
+
+T = TypeVar("T")
+
+
+@jax.custom_batching.custom_vmap
+def _anywhere(flags: jax.Array) -> jax.Array:
+    return jnp.any(flags)
+
+
+@_anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _anywhere(flags), False
+
+
+def when(flags: jax.Array, change: Callable[[T], T], value: T) -> T:
+    """`change(value)` if any flag is set, else `value`.
+
+    Under `vmap` a plain `cond` runs both branches at every step. Here the whole batch takes one
+    branch, so `change` must leave alone those members whose own flags are clear.
+    """
+    return jax.lax.cond(_anywhere(flags), change, lambda x: x, vary_like(value, flags))
+
+
+def tick(phase: jax.Array, period: int) -> tuple[jax.Array, jax.Array | bool]:
+    """Advances a counter that wraps, and says whether this step ends a period.
+
+    Timing cannot come from the step count, which stops at the limit of int32.
+    """
+    if period == 1:
+        return phase, True
+    ends = phase >= period - 1
+    return jnp.where(ends, 0, phase + 1), ends

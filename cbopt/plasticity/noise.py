@@ -1,0 +1,61 @@
+"""Random tensors whose entries are a hash of a seed and their own position.
+
+XLA fuses the hash into whatever consumes it, so a draw needs no memory, and each device computes
+its own part. `jax.random` on a CPU writes several temporaries of the tensor's size.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from cbopt.plasticity.shards import Shard
+
+
+def check_key(key: jax.Array) -> None:
+    dtype, shape = getattr(key, "dtype", None), jnp.shape(key)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and shape == ()
+    if not is_typed and not (dtype == jnp.uint32 and len(shape) == 1):
+        raise ValueError(
+            f"key must be one JAX random key, such as jax.random.key(0); got {key!r}. For a key "
+            "per seed, build the transformation inside the vmap."
+        )
+
+
+def seed_from(key: jax.Array) -> jax.Array:
+    """Two uint32 words: unlike a typed key, they suit every checkpoint format."""
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def as_key(seed: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def split(seed: jax.Array, count: int) -> jax.Array:
+    """`count` independent seeds, as rows."""
+    return jax.random.key_data(jax.random.split(as_key(seed), count))
+
+
+def uniform(seed: jax.Array, like: jax.Array, shard: Shard | None = None) -> jax.Array:
+    """Float32 values in (-1, 1), with the shape and sharding of `like`."""
+    shape = like.shape if shard is None else shard.whole_shape
+    position = jnp.zeros_like(like, jnp.uint32)
+    for axis, length in enumerate(shape):
+        stride = jnp.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        along = [length if other == axis else 1 for other in range(len(shape))]
+        steps = (jnp.arange(length, dtype=jnp.uint32) * stride).reshape(along)
+        position += steps if shard is None else shard.local(steps)
+    bits = _scramble(_scramble(position ^ seed[0]) + seed[1])
+    odd = (bits >> 8 | 1).astype(jnp.int32)  # so that the values are symmetric and never ±1
+    return odd.astype(jnp.float32) * 2.0**-23 - 1
+
+
+def normal(seed: jax.Array, like: jax.Array) -> jax.Array:
+    return math.sqrt(2) * jax.lax.erf_inv(uniform(seed, like))
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    # The constants are those of MurmurHash3's finaliser.
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = (x ^ x >> shift) * jnp.uint32(factor)
+    return x ^ x >> 16

@@ -1,0 +1,100 @@
+"""Sharding. Per-unit arrays are replicated, and weights stay where they are."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from cbopt.paths import PyTree, leaves_by_path
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    """`x` on every device of an Explicit mesh, where sorting needs that. Otherwise `x`."""
+    sharding = jax.typeof(x).sharding
+    if all(axis is None for axis in sharding.spec):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
+
+
+def varying_axes(tree: PyTree) -> frozenset[str]:
+    """The `shard_map` axes along which some leaf differs between devices."""
+    leaves = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer))
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in leaves))
+
+
+def vary_like(tree: PyTree, other: PyTree) -> PyTree:
+    """Marks each leaf as varying along the `shard_map` axes that `other` varies along."""
+    axes = varying_axes(other)
+    if not axes:
+        return tree
+    return jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(axes - varying_axes(x)), to="varying"), tree
+    )
+
+
+class Shard(NamedTuple):
+    """The block of a tensor that this device holds under `shard_map`; elsewhere, all of it.
+
+    Attributes:
+        shape: the block's shape.
+        split: for each axis, the mesh axes that it is split over.
+    """
+
+    shape: tuple[int, ...]
+    split: tuple[tuple[str, ...], ...]
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return tuple(
+            length * math.prod(map(jax.lax.axis_size, names))
+            for length, names in zip(self.shape, self.split, strict=True)
+        )
+
+    @property
+    def mesh_axes(self) -> tuple[str, ...]:
+        return sum(self.split, ())
+
+    def offset(self, axis: int) -> jax.Array | int:
+        names = self.split[axis]
+        return jax.lax.axis_index(names) * self.shape[axis] if names else 0
+
+    def local(self, x: jax.Array) -> jax.Array:
+        """This device's part of an array that broadcasts against the whole tensor."""
+        for axis, names in enumerate(self.split):
+            if names and x.shape[axis] > 1:
+                x = jax.lax.dynamic_slice_in_dim(x, self.offset(axis), self.shape[axis], axis)
+        return x
+
+    def sum(self, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        """Sums over `axes` of the whole tensor, and keeps them with length 1."""
+        names = sum((self.split[axis] for axis in axes), ())
+        x = x.sum(axes, keepdims=True)
+        return jax.lax.psum(x, names) if names else x
+
+    def whole_sum(self, x: jax.Array, kept: tuple[int, ...]) -> jax.Array:
+        """Sums over all axes but `kept`. Every device gets the whole result."""
+        x = self.sum(x, tuple(axis for axis in range(x.ndim) if axis not in kept))
+        for axis in kept:
+            if names := self.split[axis]:
+                x = jax.lax.all_gather(x, names, axis=axis, tiled=True, to="invarying")
+        return replicated(x)
+
+
+def find_shards(weights: Mapping[str, Any], param_specs: PyTree | None) -> dict[str, Shard]:
+    """Each tensor's block, from a `PartitionSpec` for each parameter or from none at all."""
+    specs = {} if param_specs is None else leaves_by_path(param_specs)
+    shards = {}
+    for path, weight in weights.items():
+        if param_specs is not None and not isinstance(specs.get(path), PartitionSpec):
+            raise ValueError(
+                f"param_specs has no PartitionSpec at {path!r}. Give it the structure of the "
+                "parameters, with a PartitionSpec at every leaf."
+            )
+        shape = jnp.shape(weight)
+        entries = [*specs.get(path, ()), *[None] * len(shape)][: len(shape)]
+        split = tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries)
+        shards[path] = Shard(shape, split)
+    return shards

@@ -1,0 +1,116 @@
+"""Keeps each unit's signals, and its utility, up to date."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cbopt.plasticity import readings
+from cbopt.plasticity.guards import when
+from cbopt.plasticity.utilities import ACTIVATION_SIGNALS, AVERAGED_SIGNALS, WEIGHT_SIGNALS, Utility
+from cbopt.units.stats import ActivationStats
+
+Signals = dict[str, jax.Array]
+Measure = Callable[[str], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tracker:
+    """The running averages behind a utility.
+
+    A group's signals hold those averages, their total weight `mass` (1 - decay^readings, which
+    corrects their bias), and the latest value of each signal that is read only when due.
+    """
+
+    utility: Utility
+    decay: ArrayLike
+    track_weights: bool
+    bias_correction: bool
+
+    @property
+    def needs_activations(self) -> bool:
+        return bool(self.utility.reads(ACTIVATION_SIGNALS))
+
+    @property
+    def _averages_utility(self) -> bool:
+        return self.track_weights and bool(self.utility.reads(WEIGHT_SIGNALS))
+
+    @property
+    def _averaged(self) -> tuple[str, ...]:
+        names = ("utility",) if self._averages_utility else self.utility.reads(AVERAGED_SIGNALS)
+        needs_mean = "deviation" in self.utility.signals and "mean" not in names
+        return ("mean", *names) if needs_mean else names
+
+    @property
+    def _read_when_due(self) -> tuple[str, ...]:
+        return self.utility.reads(("noise",) + (() if self._averages_utility else WEIGHT_SIGNALS))
+
+    def init(self, shape: tuple[int, ...], measure: Measure) -> Signals:
+        averages = {name: jnp.zeros(shape, jnp.float32) for name in ("mass", *self._averaged)}
+        return self.refresh(averages, measure)
+
+    def refresh(self, signals: Signals, measure: Measure) -> Signals:
+        return signals | {name: measure(name) for name in self._read_when_due}
+
+    def forget(self, signals: Signals, units: jax.Array) -> Signals:
+        cleared = ("mass", "outgoing", *self._averaged)
+        return {k: jnp.where(units, 0, v) if k in cleared else v for k, v in signals.items()}
+
+    def read(
+        self,
+        signals: Signals,
+        stats: ActivationStats | None,
+        measure: Measure,
+        sampled: jax.Array | bool,
+    ) -> Signals:
+        """Takes one reading into the averages. A unit whose reading is not finite skips it."""
+        if not self._averaged:
+            return signals
+
+        def average(signals: Signals) -> Signals:
+            reading = self._reading(signals, stats, measure)
+            valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, reading.values()), sampled)
+            return signals | {
+                name: jnp.where(valid, self._blend(signals[name], value), signals[name])
+                for name, value in (reading | {"mass": 1.0}).items()
+            }
+
+        return average(signals) if sampled is True else when(jnp.asarray(sampled), average, signals)
+
+    def utility_of(self, signals: Signals) -> jax.Array:
+        averages = {
+            name: self._corrected(signals[name], signals["mass"]) for name in self._averaged
+        }
+        return averages["utility"] if self._averages_utility else self.utility(signals | averages)
+
+    def is_known(self, signals: Signals) -> jax.Array | bool:
+        """Which units have a utility. With no reading yet, the corrected average is 0/0."""
+        return signals["mass"] > 0 if self._averaged and self.bias_correction else True
+
+    def _reading(
+        self, signals: Signals, stats: ActivationStats | None, measure: Measure
+    ) -> Mapping[str, jax.Array]:
+        def now(name: str) -> jax.Array:
+            if name == "utility":
+                return self.utility({name: now(name) for name in self.utility.signals})
+            if stats is None or name not in ACTIVATION_SIGNALS:
+                return signals[name] if name == "noise" else measure(name)
+            if name != "deviation":
+                return readings.activation_signal(name, stats)
+            mean, mass = (
+                self._blend(signals["mean"], now("mean")),
+                self._blend(signals["mass"], 1.0),
+            )
+            return readings.deviation(stats, self._corrected(mean, mass))
+
+        return {name: now(name) for name in self._averaged}
+
+    def _blend(self, average: jax.Array, value: ArrayLike) -> jax.Array:
+        keep = jnp.asarray(self.decay, jnp.float32)
+        return keep * average + (1 - keep) * value
+
+    def _corrected(self, average: jax.Array, mass: jax.Array) -> jax.Array:
+        return average / jnp.where(mass > 0, mass, 1) if self.bias_correction else average
