@@ -36,6 +36,23 @@ def check(allowed: Range, **values: Any) -> None:
             raise ValueError(f"{name} must be {allowed.wording}; got {value}.")
 
 
+def check_schedule(allowed: Range, **values: Any) -> None:
+    """As `check`, except that a schedule passes."""
+    check(allowed, **{name: value for name, value in values.items() if not callable(value)})
+
+
+def check_choice(choices: tuple[Any, ...], **values: Any) -> None:
+    """Raises a `ValueError` for the first value that is none of `choices`."""
+    for name, value in values.items():
+        if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
+            raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_flag(**values: Any) -> None:
+    """Raises a `ValueError` for the first value that is no Python bool."""
+    check_choice((True, False), **values)
+
+
 def check_static_int(minimum: int, **values: Any) -> None:
     """Raises a `ValueError` unless each value is a Python integer of at least `minimum`."""
     for name, value in values.items():

@@ -1,0 +1,6 @@
+"""The C++ CPU kernels, and the choice between them and jax.numpy."""
+
+from cbopt.kernels.library import cpu_kernels
+from cbopt.kernels.route import run
+
+__all__ = ["cpu_kernels", "run"]

@@ -1,0 +1,63 @@
+"""Loading the compiled kernels, and saying why they are not in use."""
+
+import ctypes
+import functools
+import importlib.resources
+import os
+
+import jax
+
+TARGET = "cbopt_step"
+"""The name of the library's one entry point, and of its custom call in XLA."""
+
+_FILE_NAMES = ("libcbopt_kernels.so", "libcbopt_kernels.dll")
+
+
+def cpu_kernels(*, require: bool = False) -> bool:
+    """Whether `cbopt.step` uses the C++ kernels for large leaves. If not, jax.numpy runs.
+
+    They are in use if they were compiled at install time, JAX runs on a single CPU device, and
+    `CBOPT_CPU_KERNELS` is not 0. That variable is read whenever a step is traced.
+
+    Args:
+        require: raise a `RuntimeError` that says why, instead of returning False.
+
+    Example:
+        >>> import cbopt
+        >>> cbopt.cpu_kernels() in (True, False)
+        True
+    """
+    obstacle = _obstacle()
+    if obstacle and require:
+        raise RuntimeError(f"cbopt's CPU kernels are not in use: {obstacle}")
+    return obstacle is None
+
+
+def _obstacle() -> str | None:
+    switch = os.environ.get("CBOPT_CPU_KERNELS") or "1"
+    if switch not in ("0", "1"):
+        raise ValueError(f"CBOPT_CPU_KERNELS must be 0 or 1; got {switch!r}.")
+    if switch == "0":
+        return "CBOPT_CPU_KERNELS is 0."
+    if jax.default_backend() != "cpu":
+        return f"JAX runs on {jax.default_backend()}."
+    if jax.device_count() > 1:
+        # XLA would gather sharded operands of a custom call, and a tracer hides its sharding.
+        return f"JAX has {jax.device_count()} CPU devices, and the kernels need a single one."
+    return _register()
+
+
+@functools.cache
+def _register() -> str | None:
+    """Hands the library to XLA, once. Returns what went wrong, if anything."""
+    # Not beside `__file__`: an editable install keeps built files apart from the sources.
+    folder = importlib.resources.files("cbopt.kernels")
+    built = [folder / name for name in _FILE_NAMES if (folder / name).is_file()]
+    if not built:
+        return "they were not built. Install a C++17 compiler, then reinstall cbopt."
+    try:
+        entry_point = getattr(ctypes.CDLL(str(built[0])), TARGET)
+        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(entry_point), platform="cpu")
+    except (OSError, AttributeError, RuntimeError) as error:
+        return f"{built[0]} failed to load ({error}). Reinstall cbopt to rebuild it."
+    return None
