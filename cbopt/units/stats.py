@@ -1,5 +1,6 @@
 """Activations, reduced to a few sums for each unit."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,7 +57,7 @@ def activation_stats(
         >>> stats.abs_sum.tolist(), stats.active.tolist()
         ([4.0, 0.0], [2.0, 0.0])
     """
-    values = jax.lax.stop_gradient(jnp.asarray(h)).astype(jnp.float32)
+    values = jnp.asarray(h)
     named = (*stack, axis)
     kept = [a % values.ndim for a in named if -values.ndim <= a < values.ndim]
     if len(set(kept)) != len(named):
@@ -73,20 +74,28 @@ def activation_stats(
             f"Axis {axis} of the activations has {length} entries, which is no multiple of "
             f"block × size = {block} × {size}. Correct axis, block or size."
         )
-    summed = tuple(a for a in range(values.ndim) if a not in kept)
     order = [sorted(kept).index(a) for a in kept]
 
     def per_unit(x: jax.Array) -> jax.Array:
-        x = x.sum(summed).transpose(order)
+        x = x.transpose(order)
         return x if length == size else x.reshape(*x.shape[:-1], -1, size, block).sum((-3, -1))
 
-    counted = jnp.ones_like(values)
-    if where is not None:
-        mask = _checked_mask(where, values.shape)
-        values, counted = jnp.where(mask, values, 0.0), jnp.where(mask, counted, 0.0)
+    mask = None if where is None else _checked_mask(where, values.shape)
+    return jax.tree.map(per_unit, feature_sums(values, kept, mask))
+
+
+def feature_sums(h: jax.Array, kept: Sequence[int], mask: jax.Array | None) -> ActivationStats:
+    """Sums over all axes but `kept`. Each field stands alone, so XLA drops the unused ones."""
+    values = jax.lax.stop_gradient(h).astype(jnp.float32)
+    summed = tuple(axis for axis in range(h.ndim) if axis not in kept)
+    count: ArrayLike = math.prod(h.shape[axis] for axis in summed)
+    if mask is not None:
+        values = jnp.where(mask, values, 0.0)
+        copies = math.prod(h.shape[axis] for axis in summed if mask.shape[axis] == 1)
+        count = mask.sum(summed, dtype=jnp.float32) * float(copies)
     active = (values != 0).astype(jnp.float32)
-    terms = (counted, values, jnp.abs(values), jnp.square(values), active)
-    return ActivationStats(*map(per_unit, terms))
+    sums = [x.sum(summed) for x in (values, jnp.abs(values), jnp.square(values), active)]
+    return ActivationStats(jnp.zeros_like(sums[0]) + jnp.asarray(count, jnp.float32), *sums)
 
 
 def _checked_mask(where: ArrayLike, shape: tuple[int, ...]) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Observing units: `replay` runs the program and takes `taps` where outgoing weights are used."""

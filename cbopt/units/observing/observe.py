@@ -1,0 +1,138 @@
+"""`observe`."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cbopt.paths import nearest
+from cbopt.units.declare import Units
+from cbopt.units.layout import Group, check_units, resolve
+from cbopt.units.observing.replay import Context, Marks, replay
+from cbopt.units.observing.taps import Mark, Tap, pool, span_units
+from cbopt.units.program.tracing import trace
+
+
+def observe(
+    fn: Callable[..., Any],
+    units: Mapping[str, Units],
+    has_aux: bool = False,
+    *,
+    where: Callable[..., Any] | None = None,
+) -> Callable[..., tuple[Any, Any]]:
+    """Makes `fn` also return the activation statistics of `units`, from the same forward pass.
+
+    A group's activations are what its outgoing weights multiply: so they are taken after any
+    norm, dropout and pooling. If the weights are used several times, the statistics are pooled.
+    Changes that `fn` makes to the variables of NNX arguments are written back.
+
+    Args:
+        fn: a function whose first argument holds the parameters. It must be traceable, as for
+            `jax.jit`; its other arguments may be anything.
+        units: the result of `find_units`, or groups declared by hand.
+        has_aux: whether `fn` returns a pair `(output, aux)`.
+        where: takes the arguments of `fn`, and returns a mask of the examples that count, such as
+            a padding mask of shape `(batch, time)`. It must match the leading axes of the
+            activations, not counting those of the units. It may also return a dict with a mask,
+            or None, for each group.
+
+    Returns:
+        A function with the arguments of `fn` that returns `(output, stats)`, or
+        `(output, (aux, stats))`: what `jax.value_and_grad(..., has_aux=True)` expects. `stats` maps
+        each group's name to its `ActivationStats`.
+
+    Example:
+        >>> import cbopt, jax, jax.numpy as jnp
+        >>> params = {"w1": jnp.array([[1.0, -1.0]]), "w2": jnp.ones((2, 1))}
+        >>> def loss(p, x):
+        ...     return jnp.mean(jax.nn.relu(x @ p["w1"]) @ p["w2"])
+        >>> x = jnp.array([[1.0], [2.0]])
+        >>> observed = cbopt.observe(loss, cbopt.find_units(loss, params, x))
+        >>> (value, stats), grads = jax.value_and_grad(observed, has_aux=True)(params, x)
+        >>> stats["w1"].abs_sum.tolist()
+        [3.0, 0.0]
+    """
+    if not callable(fn):
+        raise ValueError(
+            "observe takes a function and then the units, as in observe(loss_fn, units); "
+            f"got a {type(fn).__name__} first."
+        )
+    check_units(units)
+    if where is not None and not callable(where):
+        raise ValueError(
+            "where must be a function that takes the arguments of the observed function and "
+            "returns the mask, such as `lambda params, batch: batch['mask']`."
+        )
+
+    @functools.wraps(fn, updated=())
+    def observed(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if not args:
+            raise ValueError("Pass the parameters to an observed function first, by position.")
+        program = trace(fn, args, kwargs, abstract=False)
+        leaves = {leaf.path: leaf.value for leaf in program.inputs if leaf.path is not None}
+        groups = resolve(units, leaves)
+        marks = _marks(groups)
+        context = Context(_masks(where(*args, **kwargs) if where else None, groups))
+        result = replay(
+            context,
+            program.body,
+            [leaf.value for leaf in program.inputs],
+            [marks.get(leaf.path, {}) for leaf in program.inputs],
+        )
+        taps: dict[str, list[Tap]] = {name: [] for name in groups}
+        for tap in result.taps:
+            taps[tap.mark.group].append(tap)
+        for name, group in groups.items():
+            _check_tapped(group, taps[name], context.lost.get(name))
+        stats = {name: pool(group, taps[name]) for name, group in groups.items()}
+        output = program.finish(result.values)
+        if not has_aux:
+            return output, stats
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            raise ValueError(
+                "With has_aux=True the function must return a pair (output, aux), but it returned "
+                f"a {type(output).__name__}. Return a pair, or leave has_aux out."
+            )
+        return output[0], (output[1], stats)
+
+    return observed
+
+
+def _marks(groups: Mapping[str, Group]) -> dict[str | None, Marks]:
+    """The marks of each outgoing weight, by path."""
+    marks: dict[str | None, Marks] = {}
+    spans = ((name, span) for name, group in groups.items() for span in group.outgoing)
+    for origin, (name, span) in enumerate(spans):
+        marks.setdefault(span.path, {})[origin] = Mark(name, span_units(span))
+    return marks
+
+
+def _masks(given: Any, groups: Mapping[str, Group]) -> dict[str, jax.Array | None]:
+    masks = given if isinstance(given, Mapping) else dict.fromkeys(groups, given)
+    for name in masks.keys() - groups.keys():
+        raise ValueError(
+            f"`where` returned a mask for {name!r}, which is no group. The nearest names are "
+            f"{nearest(str(name), groups)}."
+        )
+    if missing := sorted(groups.keys() - masks.keys()):
+        raise ValueError(f"`where` returned no mask for {missing}. Give None where none is needed.")
+    return {name: None if m is None else jnp.asarray(m).astype(bool) for name, m in masks.items()}
+
+
+def _check_tapped(group: Group, taps: list[Tap], lost_at: str | None) -> None:
+    if taps:
+        return
+    paths = ", ".join(sorted({span.path for span in group.outgoing}))
+    if lost_at is None:
+        cause = "the function does not take them from its first argument, or does not use them"
+    elif lost_at in ("conv_general_dilated", "dot_general"):
+        cause = f"`{lost_at}` does not sum them against data along the declared axis"
+    else:
+        cause = f"they were lost at `{lost_at}`, before any matrix product or convolution"
+    raise ValueError(
+        f"observe cannot see the activations of group {group.name!r}. It takes them where the "
+        f"outgoing weights ({paths}) read them, but {cause}. Correct the group, or leave it out "
+        "here and compute its statistics with cbopt.activation_stats."
+    )

@@ -1,0 +1,70 @@
+"""What JAX's primitives are called and how they hold their bodies, in each supported version."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from jax.extend.core import JaxprEqn
+
+T = TypeVar("T")
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These change at most the precision, the placement or the label of a value.
+COPIES = _names("""
+    convert_element_type copy device_put layout_constraint mesh_cast name pvary reduce_precision
+    reshard sharding_constraint stop_gradient
+""")
+
+# Each entry of the result depends on the same entry of each operand, and on nothing else.
+ELEMENTWISE = COPIES | _names("""
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp complex conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor fma ge gt imag
+    integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not
+    one_minus_square or pow real rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
+""")
+
+REDUCTIONS = _names("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
+COLLECTIVES = _names("pmax pmin psum psum_invariant")
+CALLS = _names("call closed_call jit")
+CUSTOM_DERIVATIVES = _names("custom_jvp_call custom_vjp_call")
+REMAT = "remat2"
+
+
+class Body(NamedTuple):
+    """A jaxpr and the values of its constants."""
+
+    jaxpr: Any
+    consts: Sequence[Any]
+
+
+def unpack(jaxpr: Any) -> Body:
+    """The body held by an open or a closed jaxpr, which later versions make one class."""
+    return Body(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
+
+
+def body(eqn: JaxprEqn) -> Body:
+    """The body of a call, a custom derivative, a remat, a scan or a shard_map."""
+    return unpack(eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"])
+
+
+def scan_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """One item for each operand of a scan, split into constants, carry and scanned inputs."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
+    else:
+        consts, carry = eqn.params["num_consts"], eqn.params["num_carry"]
+    items = list(operands)
+    return items[:consts], items[consts : consts + carry], items[consts + carry :]
+
+
+def shape(var: Any) -> tuple[int, ...]:
+    """The shape of a variable or literal. A token has that of a scalar."""
+    return getattr(var.aval, "shape", ())
+
+
+def sharded_axes(spec: Any) -> set[int]:
+    """The axes that a shard_map's partition spec splits."""
+    return {axis for axis, names in enumerate(spec) if names}
