@@ -72,6 +72,17 @@ def remember(
     return sources
 
 
+def check_sources(spans: Iterable[Span], sources: Mapping[str, Any], copies: bool) -> None:
+    """Raises unless `remember` made `sources` for these spans, and with or without `copies`."""
+    expected = {state_key(span.path): not copies for span in spans if span.init is None}
+    if {key: isinstance(source, Spread) for key, source in sources.items()} != expected:
+        raise ValueError(
+            "The state was made for other fresh weights: fresh=, an Axis(init=) or a group's "
+            "tensors have changed. Start from "
+            "tx.init(params)._replace(inner_state=state.inner_state)."
+        )
+
+
 def draw(
     span: Span, sources: Mapping[str, Any], seed: jax.Array, like: jax.Array, shard: Shard
 ) -> jax.Array:

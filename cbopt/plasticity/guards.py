@@ -21,12 +21,14 @@ def _anywhere_in_batch(size: int, batched: list[bool], flags: jax.Array) -> tupl
     return _anywhere(flags), False
 
 
-def when(flags: jax.Array, change: Callable[[T], T], value: T) -> T:
+def when(flags: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
     """`change(value)` if any flag is set, else `value`.
 
     Under `vmap` a plain `cond` runs both branches at every step. Here the whole batch takes one
     branch, so `change` must leave alone those members whose own flags are clear.
     """
+    if flags is True:
+        return change(value)
     return jax.lax.cond(_anywhere(flags), change, lambda x: x, vary_like(value, flags))
 
 

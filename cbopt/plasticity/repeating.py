@@ -45,7 +45,7 @@ def repeat_reset(tree: PyTree, params: PyTree, state: PyTree, units: Mapping[str
             "of the one optimizer that was given these units."
         )
     weights, leaves = leaves_by_path(params), leaves_by_path(tree)
-    shards = find_shards(weights, None)
+    shards = find_shards(weights)
     paths = {_bare(path): path for path in leaves}
     changed = {}
     for name, group in groups.items():

@@ -77,7 +77,7 @@ def rewrite(
     shards: Mapping[str, Shard],
 ) -> tuple[Tensors, optax.OptState]:
     """The step's results and the inner state, after the resets."""
-    slots = find_slots(inner_state, {path: shard.shape for path, shard in shards.items()}, moments)
+    slots = find_slots(inner_state, shards, moments)
     restarted = [s for s in slots if s.role in mending.RESTARTED and s.path in (None, *resets)]
     mended = defaultdict(list)
     for slot in slots:

@@ -83,7 +83,7 @@ class Shard(NamedTuple):
         return replicated(x)
 
 
-def find_shards(weights: Mapping[str, Any], param_specs: PyTree | None) -> dict[str, Shard]:
+def find_shards(weights: Mapping[str, Any], param_specs: PyTree = None) -> dict[str, Shard]:
     """Each tensor's block, from a `PartitionSpec` for each parameter or from none at all."""
     specs = {} if param_specs is None else leaves_by_path(param_specs)
     shards = {}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cbopt.paths import PyTree, is_box, join, leaf_paths
+from cbopt.plasticity.shards import Shard
 from cbopt.plasticity.state_roles import ROLES, Role
 from cbopt.plasticity.wrapper import is_float
 
@@ -32,8 +33,9 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
 
 
-def find_slots(state: PyTree, shapes: Shapes, moments: str) -> list[Slot]:
+def find_slots(state: PyTree, shards: Mapping[str, Shard], moments: str) -> list[Slot]:
     """The leaves to mend under this setting of `moments`. Raises if one cannot be placed."""
+    shapes = {path: shard.shape for path, shard in shards.items()}
     slots = []
     described = zip(_fields(state, "state"), jax.tree.leaves(state), strict=True)
     for index, ((owner, role, path), leaf) in enumerate(described):

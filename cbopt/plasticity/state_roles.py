@@ -31,15 +31,15 @@ _TORCH_ADAM = _moments("exp_avg grad_sum", "exp_avg_sq", "params0")
 # some of these types private. A field that is not here is FRESH if it is shaped like a parameter.
 ROLES: dict[str, dict[str, Role]] = {
     # cbopt
-    "AdafactorState": {"row": Role.FACTOR, "column": Role.FACTOR, "nu": Role.FACTOR},
-    "AdagradState": _moments(second="sum_of_squares"),
+    "AdaGradState": _moments(second="sum_of_squares"),
+    "AdafactorState": dict.fromkeys(("nu", "nu_row", "nu_col"), Role.FACTOR),
     "AdamState": _ADAM,
-    "AdanState": _ADAM,
+    "AdanState": _moments("mu mu_diff previous_grad", "nu"),
     "L2InitState": _moments(anchor="anchor"),
-    "LambState": _ADAM,
+    "LAMBState": _ADAM,
     "LionState": _ADAM,
-    "RmspropState": _moments("mu trace", "nu"),
-    "SgdState": _moments("trace"),
+    "RMSpropState": _moments("mu trace", "nu"),
+    "SGDState": _moments("trace"),
     # optax
     "EmaState": _moments("ema"),
     "FactoredState": {"v_row": Role.OPTAX_ROW, "v_col": Role.OPTAX_COLUMN, "v": Role.FACTOR},

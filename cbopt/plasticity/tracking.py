@@ -52,6 +52,15 @@ class Tracker:
         averages = {name: jnp.zeros(shape, jnp.float32) for name in ("mass", *self._averaged)}
         return self.refresh(averages, measure)
 
+    def check(self, signals: Signals) -> None:
+        expected = {"mass", *self._averaged, *self._read_when_due}
+        if set(signals) != expected:
+            raise ValueError(
+                f"The state tracks the signals {sorted(signals)}, but this utility needs "
+                f"{sorted(expected)}. After a change of utility or track_weights, start from "
+                "tx.init(params)._replace(inner_state=state.inner_state)."
+            )
+
     def refresh(self, signals: Signals, measure: Measure) -> Signals:
         return signals | {name: measure(name) for name in self._read_when_due}
 
@@ -78,7 +87,7 @@ class Tracker:
                 for name, value in (reading | {"mass": 1.0}).items()
             }
 
-        return average(signals) if sampled is True else when(jnp.asarray(sampled), average, signals)
+        return when(sampled, average, signals)
 
     def utility_of(self, signals: Signals) -> jax.Array:
         averages = {

@@ -20,7 +20,7 @@ from cbopt.plasticity.state_map import find_slots
 from cbopt.plasticity.tracking import Measure, Tracker
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, wrap
 from cbopt.units.declare import Units
-from cbopt.units.layout import Group, check_units, resolve
+from cbopt.units.layout import Group, Span, check_units, resolve
 from cbopt.validation import check_static_int
 
 _INT32_MAX = 2**31 - 1
@@ -102,10 +102,10 @@ def replace_units(
 
     def init(params: PyTree) -> UnitResetState:
         weights = leaves_by_path(params)
-        shards = find_shards(weights, None)
+        shards = find_shards(weights)
         groups = resolve(units, params)
         inner_state = inner.init(params)
-        find_slots(inner_state, {path: shard.shape for path, shard in shards.items()}, moments)
+        find_slots(inner_state, shards, moments)
         seed = noise.seed_from(key)
 
         def record(group: Group) -> GroupState:
@@ -117,9 +117,8 @@ def replace_units(
             return GroupState(age, utility, signals, chooser.initial_budget(group), _counter())
 
         records = {name: record(group) for name, group in groups.items()}
-        drawn = [span for group in groups.values() for span in group.incoming + group.attached]
         sources = fresh_weights.remember(
-            drawn, weights, None if fresh is None else leaves_by_path(fresh)
+            _drawn(groups), weights, None if fresh is None else leaves_by_path(fresh)
         )
         return UnitResetState(
             _counter(), _counter(), _counter(), seed, records, sources, inner_state
@@ -132,6 +131,7 @@ def replace_units(
         groups = _resolve_for_step(units, step, results, shards, state)
         stats = checked_stats(activations, groups, method) if tracker.needs_activations else {}
         _check_replicas_agree(stats, step, shards, state)
+        fresh_weights.check_sources(_drawn(groups), state.fresh, copies=fresh is not None)
 
         def measure(name: str, results: Tensors, seed: jax.Array) -> Measure:
             return _measure(
@@ -142,6 +142,7 @@ def replace_units(
         replace_phase, is_round = tick(state.replace_phase, replace_every)
         records, due = {}, {}
         for name, record in state.groups.items():
+            tracker.check(record.signals)
             now = measure(name, results, state.seed)
             signals = tracker.read(record.signals, stats.get(name), now, sampled)
             age = optax.safe_increment(record.age)
@@ -172,6 +173,10 @@ def replace_units(
         )
 
     return wrap(method, inner, UnitResetState, init, edit, ("activations", "param_specs"))
+
+
+def _drawn(groups: Mapping[str, Group]) -> list[Span]:
+    return [span for group in groups.values() for span in group.incoming + group.attached]
 
 
 def _counter() -> jax.Array:

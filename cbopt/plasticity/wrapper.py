@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from cbopt import stepping
+from cbopt.optimizers import trees
 from cbopt.paths import PyTree, leaves_by_path, replace_leaves
 
 Tensors = dict[str, jax.Array]
@@ -30,6 +31,10 @@ class Step(NamedTuple):
     old: Tensors
     grads: Tensors
     additive: bool
+
+    def editable(self, mask: trees.Mask | None, results: Tensors) -> list[str]:
+        """The paths that `mask` marks and that have a gradient."""
+        return [path for path in selected(mask, self.params) if path in results]
 
     def weight(self, path: str, result: jax.Array) -> jax.Array:
         """The weight that `result` stands for."""
@@ -56,11 +61,24 @@ def checked_inner(inner: Any) -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(inner)
 
 
-def require_params(params: PyTree | None, method: str) -> None:
+def check_call(method: str, params: PyTree | None, state: Any, state_type: type) -> None:
     if params is None:
         raise ValueError(
             f"{method} reads the weights, so it needs them: call tx.update(grads, state, params)."
         )
+    if not isinstance(state, state_type):
+        raise ValueError(
+            f"{method} needs the state that its own init made, not a {type(state).__name__}. "
+            "Restore a checkpoint into tx.init(params) as the target. To go on from a plain "
+            "optimizer's state, use tx.init(params)._replace(inner_state=that_state)."
+        )
+
+
+def selected(mask: trees.Mask | None, params: PyTree) -> Tensors:
+    """The trainable tensors that `mask` marks."""
+    weights = trees.trainable(leaves_by_path(params))
+    paths = trees.masked_paths(mask, params, weights)
+    return {path: weight for path, weight in weights.items() if path in paths}
 
 
 def wrap(
@@ -80,13 +98,7 @@ def wrap(
     def advance(
         additive: bool, params: PyTree, state: Any, grads: PyTree, extra: Mapping[str, Any]
     ) -> tuple[PyTree, Any]:
-        require_params(params, method)
-        if not isinstance(state, state_type):
-            raise ValueError(
-                f"{method} needs the state that its own init made, not a {type(state).__name__}. "
-                "Restore a checkpoint into tx.init(params) as the target. To go on from a plain "
-                "optimizer's state, use tx.init(params)._replace(inner_state=that_state)."
-            )
+        check_call(method, params, state, state_type)
         own = {name: extra.get(name) for name in keywords}
         rest = {name: value for name, value in extra.items() if name not in keywords}
         if additive:

@@ -1,0 +1,5 @@
+import sys
+
+from cbopt.demo.cli import main
+
+sys.exit(main())

@@ -1,0 +1,158 @@
+"""Measures of lost plasticity, after Dohare et al. (Nature 632, 2024). All work inside jit."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from cbopt.optimizers.trees import trainable
+from cbopt.paths import PyTree, leaves_by_path
+from cbopt.plasticity.reporting import group_reports
+from cbopt.plasticity.shards import replicated
+from cbopt.units.stats import ActivationStats, activation_stats
+
+__all__ = [
+    "dead_share",
+    "dormant_share",
+    "effective_rank",
+    "stable_rank",
+    "summary",
+    "weight_magnitude",
+]
+
+
+def dead_share(activations: ActivationStats | jax.Array) -> jax.Array:
+    """The share of units that were exactly zero on every example. The paper uses 2,000.
+
+    Args:
+        activations: statistics, or an array with the units last.
+
+    Example:
+        >>> import cbopt, jax.numpy as jnp
+        >>> float(cbopt.diagnostics.dead_share(jnp.array([[0.0, 1.0], [0.0, 0.0]])))
+        0.5
+    """
+    return dormant_share(activations, 0.0)
+
+
+def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0.01) -> jax.Array:
+    """The share of units that were nonzero on at most `threshold` of the examples.
+
+    It is NaN if no example was counted.
+
+    Example:
+        >>> import cbopt, jax.numpy as jnp
+        >>> h = jnp.ones((100, 4)).at[1:, 0].set(0)
+        >>> float(cbopt.diagnostics.dormant_share(h))
+        0.25
+    """
+    is_stats = isinstance(activations, ActivationStats)
+    stats = activations if is_stats else activation_stats(activations)  # type: ignore[arg-type]
+    # The margin keeps 1 in 100 on the right side of 0.01, which float32 rounds down.
+    dormant = stats.active <= threshold * stats.count * (1 + 1e-6)
+    return jnp.mean(dormant, dtype=jnp.float32, where=stats.count > 0)  # type: ignore[operator]
+
+
+def effective_rank(h: jax.Array) -> jax.Array:
+    """exp(−Σ p ln p), where p are the singular values of `h` over their sum (Roy and Vetterli).
+
+    Args:
+        h: uncentred activations with the units last; the other axes count examples. Its rank is
+            0 if it is all zero.
+
+    Example:
+        >>> import cbopt, jax.numpy as jnp
+        >>> round(float(cbopt.diagnostics.effective_rank(jnp.eye(3))), 3)
+        3.0
+    """
+    return _effective_rank(_spectrum(h))
+
+
+def stable_rank(h: jax.Array) -> jax.Array:
+    """The least number of singular values of `h` that make more than 99% of their sum.
+
+    This is the paper's measure, not ‖h‖²_F / ‖h‖²₂. `h` is as for `effective_rank`.
+
+    Example:
+        >>> import cbopt, jax.numpy as jnp
+        >>> float(cbopt.diagnostics.stable_rank(jnp.diag(jnp.array([5.0, 5.0, 0.01]))))
+        2.0
+    """
+    return _stable_rank(_spectrum(h))
+
+
+def weight_magnitude(params: PyTree) -> jax.Array:
+    """The mean |value| over all floating-point entries of `params`, biases included.
+
+    Example:
+        >>> import cbopt, jax.numpy as jnp
+        >>> float(cbopt.diagnostics.weight_magnitude([jnp.array([-1.0, 1.0]), jnp.array(4.0)]))
+        2.0
+    """
+    weights = trainable(leaves_by_path(params)).values()
+    if not weights:
+        raise ValueError("params holds no floating-point array. Pass the model's parameters.")
+    total = sum(jnp.abs(weight).sum(dtype=jnp.float32) for weight in weights)
+    return jnp.asarray(total) / float(sum(weight.size for weight in weights))
+
+
+def summary(
+    *,
+    params: PyTree = None,
+    activations: Mapping[str, ActivationStats | jax.Array] | None = None,
+    state: PyTree = None,
+) -> dict[str, jax.Array]:
+    """Every measure that the arguments allow, as a flat dict of scalars for any logger.
+
+    Args:
+        params: gives `weight_magnitude`.
+        activations: by group. Statistics give `<group>/dead_share` and `<group>/dormant_share`.
+            An array with the units last also gives `<group>/effective_rank` and
+            `<group>/stable_rank`, at the price of a singular value decomposition.
+        state: an optimizer's state. If it replaces units, it gives `<group>/replacements`,
+            `<group>/mean_age` and `<group>/mean_utility`.
+
+    Example:
+        >>> import cbopt, jax.numpy as jnp
+        >>> stats = {"hidden": cbopt.activation_stats(jnp.eye(2))}
+        >>> sorted(cbopt.diagnostics.summary(params=jnp.ones(2), activations=stats))
+        ['hidden/dead_share', 'hidden/dormant_share', 'weight_magnitude']
+    """
+    if not isinstance(activations, Mapping | None):
+        raise ValueError(
+            f"activations must map group names to statistics or arrays, such as {{'hidden': h}}; "
+            f"got a {type(activations).__name__}."
+        )
+    scalars = {} if params is None else {"weight_magnitude": weight_magnitude(params)}
+    for name, h in (activations or {}).items():
+        scalars[f"{name}/dead_share"] = dead_share(h)
+        scalars[f"{name}/dormant_share"] = dormant_share(h)
+        if not isinstance(h, ActivationStats):
+            spectrum = _spectrum(h)
+            scalars[f"{name}/effective_rank"] = _effective_rank(spectrum)
+            scalars[f"{name}/stable_rank"] = _stable_rank(spectrum)
+    for name, group in group_reports(state).items():
+        scalars[f"{name}/replacements"] = group.replacements.sum()
+        scalars[f"{name}/mean_age"] = group.age.mean(dtype=jnp.float32)
+        scalars[f"{name}/mean_utility"] = group.utility.mean()
+    return scalars
+
+
+def _spectrum(h: jax.Array) -> jax.Array:
+    """The singular values, largest first, over their sum."""
+    if isinstance(h, ActivationStats) or jnp.ndim(h) < 2:
+        raise ValueError(
+            "A rank needs the activations themselves, as an array of examples by units. "
+            "Per-unit statistics do not determine it."
+        )
+    matrix = replicated(jnp.asarray(h, jnp.float32)).reshape(-1, h.shape[-1])
+    values = jnp.linalg.svd(matrix, compute_uv=False)
+    return values / jnp.where(values.sum() == 0, 1, values.sum())
+
+
+def _effective_rank(spectrum: jax.Array) -> jax.Array:
+    return jnp.exp(jax.scipy.special.entr(spectrum).sum()) * jnp.sign(spectrum[0])
+
+
+def _stable_rank(spectrum: jax.Array) -> jax.Array:
+    return (1 + jnp.sum(spectrum.cumsum() <= 0.99, dtype=jnp.float32)) * jnp.sign(spectrum[0])

@@ -1,0 +1,199 @@
+"""Tests that need eight devices. test_devices.py runs them in a process of their own."""
+
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import cbopt
+from cbopt import Axis, Units
+from tests.plasticity.networks import KEY, eager, noise_like, resets, stepper
+from tests.plasticity.sharded_training import (
+    BATCHES,
+    PARAMS,
+    REPLICATED,
+    SPLIT_UNITS,
+    UNITS,
+    gradients,
+    make_mesh,
+    method,
+    place,
+    state_specs,
+    train_on_mesh,
+)
+
+WITH_INIT = {"h0": Units([Axis("w0", 1, init=jax.nn.initializers.he_normal())], [Axis("w1", 0)])}
+METHODS = {
+    "default": method(),
+    "options": eager(
+        optax.contrib.schedule_free_adamw(0.01),
+        UNITS | WITH_INIT,
+        utility="adaptable_contribution",
+        track_weights=True,
+        sample_every=2,
+        replace_every=2,
+        fresh=PARAMS,
+    ),
+    "factored": eager(cbopt.adafactor(), UNITS, utility="gradient"),
+    "redo": cbopt.redo(optax.adam(0.01), UNITS, key=KEY, threshold=0.7, replace_every=4),
+    "shrink": cbopt.shrink_and_perturb(cbopt.sgd(0.1), key=KEY, shrink=0.9, noise_std=0.1),
+    "reinit": cbopt.selective_reinit(cbopt.adam(0.01), key=KEY, threshold=0.1, every=3),
+}
+RNG = np.random.default_rng(0)
+GRADS = [noise_like(PARAMS, RNG) for _ in range(8)]
+HIDDEN = [{name: RNG.normal(size=(8, 16)).astype(np.float32) for name in UNITS} for _ in GRADS]
+
+
+def run(step, params, state, put=lambda grads, hidden: (grads, hidden)):
+    for grads, hidden in map(put, GRADS, HIDDEN):
+        params, state = step(params, state, grads, activations=hidden)
+    return params, state
+
+
+@functools.cache
+def on_one_device(name):
+    return jax.device_get(run(stepper(METHODS[name]), PARAMS, METHODS[name].init(PARAMS)))
+
+
+def assert_like_one_device(result, name):
+    chex.assert_trees_all_close(jax.device_get(result), on_one_device(name), atol=2e-6, rtol=2e-5)
+
+
+def assert_no_matrix_is_gathered(program):
+    for dims in re.findall(r"= \(?\w+\[([\d,]+)\]\S* all-(?:gather|to-all)", program):
+        assert np.prod([int(n) for n in dims.split(",")]) <= 16
+
+
+@functools.cache
+def trained_on_one_device():
+    return train_on_mesh(method(), make_mesh((1, 1)), REPLICATED)
+
+
+@pytest.mark.parametrize(("shape", "specs"), [((8, 1), REPLICATED), ((2, 4), SPLIT_UNITS)])
+def test_whole_training_under_jit(shape, specs):
+    params, masks = train_on_mesh(method(), make_mesh(shape), specs)
+    np.testing.assert_array_equal(masks, trained_on_one_device()[1])
+    chex.assert_trees_all_close(params, trained_on_one_device()[0], atol=1e-5)
+    assert masks.sum() > 15
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("name", "route"), [("default", "update"), *((n, "step") for n in METHODS)]
+)
+def test_split_units_under_jit(name, route, kind):
+    tx, mesh = METHODS[name], make_mesh((2, 4), kind)
+
+    def put(grads, hidden):
+        return place(grads, mesh, SPLIT_UNITS), place(
+            hidden, mesh, dict.fromkeys(UNITS, P("data", "model"))
+        )
+
+    with jax.set_mesh(mesh):
+        params, step = place(PARAMS, mesh, SPLIT_UNITS), stepper(tx, route)
+        state, (grads, hidden) = tx.init(params), put(GRADS[0], HIDDEN[0])
+        program = step.lower(params, state, grads, activations=hidden).compile().as_text()
+        params, state = run(step, params, state, put)
+    assert_no_matrix_is_gathered(program)
+    assert_like_one_device((params, state), name)
+    specs = (SPLIT_UNITS, state_specs(state, SPLIT_UNITS))
+    for leaf, spec in zip(jax.tree.leaves((params, state)), jax.tree.leaves(specs), strict=True):
+        if spec != P():
+            assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, spec), leaf.ndim)
+
+
+def in_shard_map(tx, specs, pass_specs=True):
+    both = (specs, state_specs(tx.init(PARAMS), specs))
+
+    @jax.jit
+    @jax.shard_map(
+        mesh=make_mesh((2, 4)), in_specs=(*both, specs, P("data", "model")), out_specs=both
+    )
+    def step(params, state, grads, hidden):
+        stats = jax.lax.psum({k: cbopt.activation_stats(h) for k, h in hidden.items()}, "data")
+        stats = jax.lax.all_gather(stats, "model", tiled=True, to="invarying")
+        extra = {"param_specs": specs} if pass_specs else {}
+        return cbopt.step(tx, params, state, grads, activations=stats, **extra)
+
+    return step
+
+
+@pytest.mark.parametrize("name", ["default", "options", "redo"])
+def test_split_units_under_shard_map(name):
+    tx = METHODS[name]
+    step, state = in_shard_map(tx, SPLIT_UNITS), tx.init(PARAMS)
+    assert_no_matrix_is_gathered(step.lower(PARAMS, state, GRADS[0], HIDDEN[0]).compile().as_text())
+    assert_like_one_device(run(lambda *a, activations: step(*a, activations), PARAMS, state), name)
+
+
+def test_split_units_need_their_specs():
+    step = in_shard_map(method(), SPLIT_UNITS, pass_specs=False)
+    with pytest.raises(ValueError, match="param_specs="):
+        step(PARAMS, method().init(PARAMS), GRADS[0], HIDDEN[0])
+
+
+def data_parallel(tx, merge):
+    @jax.jit
+    @jax.shard_map(mesh=make_mesh((8, 1)), in_specs=(P(), P(), P("data")), out_specs=P())
+    def step(params, state, x):
+        grads, stats = gradients(params, x)  # shard_map sums the gradients of what is replicated
+        return cbopt.step(
+            tx, params, state, optax.tree.scale(1 / 8, grads), activations=merge(stats)
+        )
+
+    return step
+
+
+def test_data_parallel_under_shard_map():
+    tx = method()
+    step, params, state = (
+        data_parallel(tx, lambda s: jax.lax.psum(s, "data")),
+        PARAMS,
+        tx.init(PARAMS),
+    )
+    for x, expected in zip(BATCHES, trained_on_one_device()[1], strict=True):
+        params, state = step(params, state, x)
+        for mask, row in zip(resets(state).values(), expected, strict=True):
+            assert all((np.asarray(shard.data) == row).all() for shard in mask.addressable_shards)
+    chex.assert_trees_all_close(jax.device_get(params), trained_on_one_device()[0], atol=1e-5)
+
+
+def test_statistics_that_were_not_merged_are_refused():
+    with pytest.raises(ValueError, match="would replace different units.*psum"):
+        data_parallel(method(), lambda stats: stats)(PARAMS, method().init(PARAMS), BATCHES[0])
+
+
+def test_a_run_of_its_own_on_each_device():
+    def one(seed):
+        tx = eager(optax.adam(0.01), UNITS, key=jax.random.key(seed))
+        params = jax.tree.map(lambda x: x * (1 + seed), PARAMS)
+        return run(stepper(tx), params, tx.init(params))[0]
+
+    seeds, mesh = jnp.arange(8), make_mesh((8, 1))
+    split = jax.shard_map(jax.vmap(one), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    expected = jax.device_get(jax.jit(jax.vmap(one))(seeds))
+    chex.assert_trees_all_close(jax.device_get(jax.jit(split)(seeds)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("shapes", [((2, 4), (1, 1)), ((1, 2), (4, 2))])
+def test_resume_on_another_number_of_devices(shapes, tmp_path):
+    tx, step = method(), stepper(method())
+    specs = (SPLIT_UNITS, state_specs(tx.init(PARAMS), SPLIT_UNITS))
+    start = jax.device_get((PARAMS, tx.init(PARAMS)))
+    saved = run(step, *place(start, make_mesh(shapes[0]), specs))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", saved)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", place(start, make_mesh(shapes[1]), specs))
+    chex.assert_trees_all_equal(*jax.device_get((saved, restored)))
+    assert len(restored[0]["w1"].sharding.device_set) == np.prod(shapes[1])
+    ends = jax.device_get((run(step, *saved), run(step, *restored)))
+    chex.assert_trees_all_close(*ends, atol=2e-6, rtol=2e-5)

@@ -1,0 +1,44 @@
+"""JAX fixes its devices at start-up, so these tests start processes."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import numpy as np
+
+from tests.plasticity.sharded_training import REPLICATED, make_mesh, method, train_on_mesh
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_eight_devices():
+    command = [sys.executable, "-m", "pytest", "-q", "tests/plasticity/eight_devices.py"]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_two_processes_agree_with_one_device(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "tests.plasticity.sharded_training", address]
+    files = [tmp_path / f"{rank}.npz" for rank in range(2)]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    processes = [
+        subprocess.Popen([*command, str(rank), file], cwd=ROOT, env=environment)
+        for rank, file in enumerate(files)
+    ]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    params, masks = train_on_mesh(method(), make_mesh((1, 1)), REPLICATED)
+    for file in files:
+        result = dict(np.load(file))
+        np.testing.assert_array_equal(result.pop("masks"), masks)
+        chex.assert_trees_all_close(result, params, atol=1e-5)
