@@ -10,7 +10,7 @@ import jax
 TARGET = "cbopt_step"
 """The name of the library's one entry point, and of its custom call in XLA."""
 
-_FILE_NAMES = ("libcbopt_kernels.so", "libcbopt_kernels.dll")
+FILE_NAME = "libcbopt_kernels.so"
 
 
 def cpu_kernels(*, require: bool = False) -> bool:
@@ -51,13 +51,12 @@ def _obstacle() -> str | None:
 def _register() -> str | None:
     """Hands the library to XLA, once. Returns what went wrong, if anything."""
     # Not beside `__file__`: an editable install keeps built files apart from the sources.
-    folder = importlib.resources.files("cbopt.kernels")
-    built = [folder / name for name in _FILE_NAMES if (folder / name).is_file()]
-    if not built:
+    built = importlib.resources.files("cbopt.kernels") / FILE_NAME
+    if not built.is_file():
         return "they were not built. Install a C++17 compiler, then reinstall cbopt."
     try:
-        entry_point = getattr(ctypes.CDLL(str(built[0])), TARGET)
+        entry_point = getattr(ctypes.CDLL(str(built)), TARGET)
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(entry_point), platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
-        return f"{built[0]} failed to load ({error}). Reinstall cbopt to rebuild it."
+        return f"{built} failed to load ({error}). Reinstall cbopt to rebuild it."
     return None
