@@ -14,7 +14,7 @@ StepFn = Callable[..., tuple[PyTree, optax.OptState]]
 def transformation(
     init: Callable[[PyTree], optax.OptState], update: Callable[..., Any], tuned_step: StepFn
 ) -> optax.GradientTransformationExtraArgs:
-    """An optax transformation for which `step` calls `tuned_step(params, state, grads, **extra)`."""
+    """A transformation for which `step` calls `tuned_step(params, state, grads, **extra)`."""
     # On the function, since `tree.map` rebuilds the tuple. With its owner, since
     # `functools.wraps` copies attributes onto a wrapper that may do something else.
     update.cbopt_step = (update, tuned_step)  # type: ignore[attr-defined]

@@ -36,6 +36,7 @@ def optimizer(
     def init(params: PyTree) -> optax.OptState:
         moving = trees.trainable(leaves_by_path(params))
         if moving:  # optax.tree_map_params calls `init` on a placeholder without leaves.
+            rule.check_params(params)
             trees.masked_paths(mask, params, moving)
             _clip_state(clip, trees.mirror(params, moving))
         fields: dict[str, dict[str, jax.Array]] = {name: {} for name in slot_names}
@@ -47,7 +48,7 @@ def optimizer(
         def field(name: str) -> PyTree:
             if name in rule.reduced:
                 return fields[name] or None
-            is_used = fields[name] if moving else name in rule.slots("", ())
+            is_used = fields[name] or not moving
             return trees.mirror(params, fields[name]) if is_used else None
 
         return rule.state(jnp.zeros((), jnp.int32), *map(field, slot_names))

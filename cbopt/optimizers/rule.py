@@ -30,12 +30,13 @@ class Rule:
             scalars that all leaves share at step t = 1, 2, ... `weight_decay` is None for no
             decay. A field that is None or a bool is static.
         update: `(coefficients, param, grad, slots) -> (update, slots)`, with all arrays in one
-            dtype of at least 32 bits. A module-level function, since it keys compilation caches.
+            dtype of at least 32 bits. With a kernel, it keys compilation caches.
         kernel: the C++ kernel that does the same, if any. It reads the coefficients by position.
         reads_params: whether `update` reads `param` even without weight decay.
         reduced: the slots that lack their parameter's shape. They are kept in a dict keyed by
             path, since flax would apply the parameter's sharding to them inside its boxes.
         initial_value: what the slots hold before the first step.
+        check_params: called with the parameters by `init`, to refuse what the rule cannot serve.
     """
 
     state: Any
@@ -46,6 +47,7 @@ class Rule:
     reads_params: bool = False
     reduced: tuple[str, ...] = ()
     initial_value: Scalar = 0.0
+    check_params: Callable[[Any], None] = lambda _: None
 
 
 def full_slots(**wanted: bool) -> Callable[[str, Shape], dict[str, Shape]]:
@@ -76,13 +78,17 @@ def leaf_step(
     rule: Rule, coefficients: Any, param: jax.Array, grad: jax.Array, slots: Slots
 ) -> tuple[jax.Array, Slots]:
     """One leaf's new parameter and slots, by the fastest route."""
-    return kernels.run(rule.kernel, _applied(rule.update), coefficients, param, grad, slots)
+    return kernels.run(rule.kernel, _Applied(rule.update), coefficients, param, grad, slots)
 
 
-@functools.cache
-def _applied(update: LeafUpdate) -> LeafUpdate:
-    def apply(c: Any, param: jax.Array, grad: jax.Array, slots: Slots) -> tuple[jax.Array, Slots]:
-        delta, slots = leaf_update(update, c, param, grad, slots)
+@dataclasses.dataclass(frozen=True)
+class _Applied:
+    """An update and its application. Unlike closures, two for one rule are equal."""
+
+    update: LeafUpdate
+
+    def __call__(
+        self, c: Any, param: jax.Array, grad: jax.Array, slots: Slots
+    ) -> tuple[jax.Array, Slots]:
+        delta, slots = leaf_update(self.update, c, param, grad, slots)
         return (param.astype(delta.dtype) + delta).astype(param.dtype), slots
-
-    return apply

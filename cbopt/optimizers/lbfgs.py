@@ -1,0 +1,249 @@
+"""L-BFGS. Its step couples all parameters, so it is no rule of one leaf."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbopt.optimizers import trees
+from cbopt.optimizers.rule import Scalar, working_dtype
+from cbopt.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt.validation import (
+    NONNEGATIVE,
+    POSITIVE,
+    check,
+    check_flag,
+    check_schedule,
+    check_static_int,
+)
+
+Vector = dict[str, jax.Array]
+"""All trainable parameters as one vector, in pieces keyed by path."""
+
+_MAX_LINESEARCH_STEPS = 20
+
+
+class LBFGSState(NamedTuple):
+    """The state of `lbfgs`. To forget the history, take all but `count` from a fresh `init`.
+
+    Attributes:
+        count: the number of steps taken.
+        has_previous: whether the next two fields are set.
+        previous_params: the parameters before the latest step, in a dict keyed by path.
+        previous_grad: the gradient there, likewise.
+        diff_params_memory: the stored changes s of the parameters, likewise, newest first along
+            a leading axis.
+        diff_updates_memory: the changes y of the gradient that go with them.
+        weights_memory: 1 / (y·s) for each pair, and 0 where none is stored.
+        value: the loss after the latest step if the line search found it, else infinity.
+        grad: the gradient that goes with `value`, like the parameters. None without line search.
+    """
+
+    count: jax.Array
+    has_previous: jax.Array
+    previous_params: Vector
+    previous_grad: Vector
+    diff_params_memory: Vector
+    diff_updates_memory: Vector
+    weights_memory: jax.Array
+    value: jax.Array
+    grad: PyTree
+
+
+def lbfgs(
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    *,
+    memory_size: int = 10,
+    linesearch: bool = True,
+    min_curvature: Scalar = 1e-10,
+) -> optax.GradientTransformationExtraArgs:
+    """L-BFGS, one iteration for each update, with optax's zoom line search.
+
+    The rule, with s and y the changes of θ and of g since the previous step::
+
+        store (s, y) if y·s > `min_curvature`, and drop the oldest pair when full
+        H = the inverse Hessian that the pairs give, from H₀ = y·s / y·y of the newest
+        θ ← θ − h·η·Hg
+
+    At the first step H = min(1, 1/‖g‖₁). The line search picks h by the strong Wolfe conditions.
+    If it finds no lower loss, the step is zero and the pairs are dropped, so that going on past
+    convergence is harmless.
+
+    With the line search, `update` and `step` need the keywords `value` (the loss) and `value_fn`
+    (the loss as a function of the parameters). `grad` is its gradient, if that is not what you
+    pass as updates. Other keywords go to `value_fn` if it names them.
+    `optax.value_and_grad_from_state` reuses what the search has evaluated.
+
+    Args:
+        learning_rate: η, a number or a schedule. None is 1.
+        memory_size: the number of pairs kept.
+        linesearch: False sets h = 1, as torch and Burn do by default.
+        min_curvature: the least y·s of a stored pair.
+
+    Example:
+        >>> import cbopt, jax, jax.numpy as jnp
+        >>> loss = lambda x: jnp.sum((x - 3.0) ** 2)
+        >>> tx, params = cbopt.lbfgs(), jnp.zeros(2)
+        >>> state = tx.init(params)
+        >>> for _ in range(2):
+        ...     value, grads = jax.value_and_grad(loss)(params)
+        ...     params, state = cbopt.step(tx, params, state, grads, value=value, value_fn=loss)
+        >>> [round(x, 4) for x in params.tolist()]
+        [3.0, 3.0]
+
+    Reference:
+        Liu and Nocedal, On the limited memory BFGS method for large scale optimization, 1989.
+    """
+    rate = 1.0 if learning_rate is None else learning_rate
+    check_schedule(NONNEGATIVE, learning_rate=rate)
+    check(POSITIVE, min_curvature=min_curvature)
+    check_static_int(1, memory_size=memory_size)
+    check_flag(linesearch=linesearch)
+
+    def init(params: PyTree) -> LBFGSState:
+        moving = trees.trainable(leaves_by_path(params))
+        dtype = working_dtype(*moving.values())
+
+        def zeros(*leading: int) -> Vector:
+            return {
+                p: jax.lax.broadcast(jnp.zeros_like(x, dtype), leading) for p, x in moving.items()
+            }
+
+        return LBFGSState(
+            count=jnp.zeros((), jnp.int32),
+            has_previous=jnp.zeros((), bool),
+            previous_params=zeros(),
+            previous_grad=zeros(),
+            diff_params_memory=zeros(memory_size),
+            diff_updates_memory=zeros(memory_size),
+            weights_memory=jnp.zeros(memory_size, dtype),
+            value=jnp.full((), jnp.inf, dtype),
+            grad=trees.mirror(params, optax.tree.zeros_like(moving)) if linesearch else None,
+        )
+
+    def update(
+        updates: PyTree, state: LBFGSState, params: PyTree | None = None, **extra: Any
+    ) -> tuple[PyTree, LBFGSState]:
+        if params is None:
+            raise ValueError("lbfgs reads the parameters: call update(grads, state, params).")
+        x, g = _vectors(updates, params, state)
+        has_gradient = leaves_by_path(updates).keys()
+
+        def restricted(vector: Vector) -> Vector:
+            return {p: v if p in has_gradient else jnp.zeros_like(v) for p, v in vector.items()}
+
+        dtype = state.weights_memory.dtype
+        size = jnp.asarray(rate(state.count) if callable(rate) else rate, dtype)
+        l1_norm = sum(jnp.sum(jnp.abs(piece)) for piece in g.values())
+        size = jnp.where(state.has_previous, size, size / jnp.maximum(1, l1_norm))
+        state = _remember(state, x, g, min_curvature)
+        deltas = restricted(optax.tree.scale(-size, _precondition(state, g)))
+        if linesearch:
+            if extra.get("grad") is not None:
+                _, g = _vectors(extra["grad"], params, state)
+            deltas, state = _search(deltas, state, params, x, g, extra)
+        state = state._replace(count=optax.safe_increment(state.count))
+        return trees.as_updates(updates, params, deltas), state
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _vectors(grads: PyTree, params: PyTree, state: LBFGSState) -> tuple[Vector, Vector]:
+    """The parameters and their gradient, in the state's dtype. A None gradient counts as zero."""
+    pairs, moving = trees.pair(grads, params), trees.trainable(leaves_by_path(params))
+    expected = {path: x.shape for path, x in state.previous_params.items()}
+    if (found := {path: x.shape for path, x in moving.items()}) != expected:
+        raise ValueError(
+            f"The state is for parameters of the shapes {expected}, but got {found}. "
+            "Make the state with this optimizer's init, on these parameters."
+        )
+    g = {path: pairs[path][1] if path in pairs else jnp.zeros_like(x) for path, x in moving.items()}
+    return optax.tree.cast((moving, g), state.weights_memory.dtype)
+
+
+def _dot(a: Vector, b: Vector) -> jax.Array:
+    # Not vdot, which flattens, and so cannot take the sharded arrays of an Explicit mesh.
+    return jnp.asarray(sum(jnp.sum(a[path] * b[path]) for path in a))
+
+
+def _remember(state: LBFGSState, x: Vector, g: Vector, min_curvature: Scalar) -> LBFGSState:
+    s, y = optax.tree.sub(x, state.previous_params), optax.tree.sub(g, state.previous_grad)
+    curvature = _dot(y, s)
+    keep = state.has_previous & (curvature > min_curvature) & jnp.isfinite(curvature)
+
+    def push(memory: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.where(keep, jnp.concatenate([new[None], memory[:-1]]), memory)
+
+    return state._replace(
+        has_previous=jnp.ones_like(state.has_previous),
+        # Copies, since parameters and state that share a buffer cannot both be donated.
+        previous_params=jax.tree.map(jnp.copy, x),
+        previous_grad=jax.tree.map(jnp.copy, g),
+        diff_params_memory=jax.tree.map(push, state.diff_params_memory, s),
+        diff_updates_memory=jax.tree.map(push, state.diff_updates_memory, y),
+        weights_memory=push(state.weights_memory, 1 / jnp.where(keep, curvature, 1)),
+    )
+
+
+def _precondition(state: LBFGSState, g: Vector) -> Vector:
+    """Hg, by the two-loop recursion. A pair of weight 0 changes nothing."""
+    pairs = (state.diff_params_memory, state.diff_updates_memory, state.weights_memory)
+    newest = {path: y[0] for path, y in state.diff_updates_memory.items()}
+    inverse_scale = state.weights_memory[0] * _dot(newest, newest)
+    q, alphas = jax.lax.scan(_towards_oldest, g, pairs)
+    q = optax.tree.scale(1 / jnp.where(inverse_scale > 0, inverse_scale, 1), q)
+    return jax.lax.scan(_towards_newest, q, (*pairs, alphas), reverse=True)[0]
+
+
+def _towards_oldest(q: Vector, pair: Any) -> tuple[Vector, jax.Array]:
+    s, y, weight = pair
+    alpha = weight * _dot(s, q)
+    return optax.tree.add_scale(q, -alpha, y), alpha
+
+
+def _towards_newest(q: Vector, pair: Any) -> tuple[Vector, None]:
+    s, y, weight, alpha = pair
+    return optax.tree.add_scale(q, alpha - weight * _dot(y, q), s), None
+
+
+def _search(
+    direction: Vector,
+    state: LBFGSState,
+    params: PyTree,
+    x: Vector,
+    g: Vector,
+    extra: dict[str, Any],
+) -> tuple[Vector, LBFGSState]:
+    if extra.get("value") is None or extra.get("value_fn") is None:
+        raise ValueError(
+            "The line search of lbfgs needs the loss: pass value= and value_fn= to update or step, "
+            "or use linesearch=False. TrainState, and MultiSteps in a chain, drop these keywords."
+        )
+    value_fn: Callable[..., jax.Array] = extra["value_fn"]
+    _, *named = inspect.signature(value_fn).parameters
+    keywords = {name: extra[name] for name in named if name in extra}
+    value = jnp.asarray(extra["value"], state.value.dtype)
+
+    def like(tree: PyTree, vector: Vector) -> PyTree:
+        old = leaves_by_path(tree)
+        return replace_leaves(
+            tree, {p: v.astype(jnp.result_type(old[p])) for p, v in vector.items()}
+        )
+
+    def loss(point: Vector) -> jax.Array:
+        return value_fn(like(params, point), **keywords).astype(value.dtype)
+
+    # Each search starts from h = 1, so none of its state has to outlive the step.
+    zoom = optax.scale_by_zoom_linesearch(_MAX_LINESEARCH_STEPS, initial_guess_strategy="one")
+    _, found = zoom.update(direction, zoom.init(x), x, value=value, grad=g, value_fn=loss)
+    is_lower = found.value < value
+    size = jnp.where(is_lower, found.learning_rate, 0).astype(value.dtype)
+    return optax.tree.scale(size, direction), state._replace(
+        # The same pairs would give the same direction, and fail again.
+        weights_memory=jnp.where(is_lower, state.weights_memory, 0),
+        value=jnp.where(is_lower, found.value, value).astype(value.dtype),
+        grad=like(state.grad, optax.tree.where(is_lower, found.grad, g)),
+    )
