@@ -47,6 +47,12 @@ class Nodes:
         """New objects like the originals, that hold `leaves`."""
         return self._nnx.merge(self._graph, self._treedef.unflatten(leaves)) if self._nodes else []
 
+    def written(self, copies: list[Any], leaves: Sequence[Any]) -> dict[int, Any]:
+        """All that `copies` hold and `leaves` do not, even in new variables."""
+        old = set(map(id, leaves))
+        now = enumerate(jax.tree.leaves(self._split(copies)[1]))
+        return {index: leaf for index, leaf in now if id(leaf) not in old}
+
     def changes(self, copies: list[Any], leaves: Sequence[Any]) -> dict[int, Any]:
         """The leaves of `copies` that were assigned to since they were made from `leaves`."""
         graph, state = self._split(copies)

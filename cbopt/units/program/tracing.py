@@ -42,7 +42,7 @@ def trace(
     """Traces `fn(*args, **kwargs)`, with the arrays of `args[0]` and all NNX state as inputs.
 
     If `abstract`, the program will not be run: all other arrays are inputs too, so that they may
-    be mere shapes, and mutations are no outputs.
+    be mere shapes, and NNX objects may change their structure. What they store is an output.
     """
     leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=is_node)
     paths = _paths(args[0])
@@ -72,7 +72,7 @@ def trace(
         copies = nodes.copies(state)
         new_args, new_kwargs = treedef.unflatten(_replaced(plain, node_slots, copies))
         result = fn(*new_args, **new_kwargs)
-        changes = {} if abstract else nodes.changes(copies, state)
+        changes = nodes.written(copies, state) if abstract else nodes.changes(copies, state)
         outputs, rebuild = _arrays_of((result, changes))
         return outputs
 

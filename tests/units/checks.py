@@ -1,0 +1,54 @@
+"""Checks of a group that use only what `Axis` documents, and the model's own forward pass."""
+
+import jax
+import numpy as np
+
+from cbopt.paths import leaves_by_path, replace_leaves
+
+
+def entries(axis, shape, chosen):
+    """The mask of a tensor's entries that belong to the `chosen` units, of shape stack + (size,)."""
+    index = np.indices(shape)
+    position = index[axis.axis]
+    stop = shape[axis.axis] if axis.stop is None else axis.stop
+    unit = (position - axis.start) // axis.block % chosen.shape[-1]
+    inside = (axis.start <= position) & (position < stop)
+    return inside & chosen[(*(index[a] for a in axis.stack), unit)]
+
+
+def rewritten(params, axes, chosen, draw):
+    leaves = leaves_by_path(params)
+    for axis in axes:
+        old = leaves[axis.path]
+        new = np.where(entries(axis, old.shape, chosen), draw(old.shape), old)
+        leaves[axis.path] = jax.numpy.asarray(new, old.dtype)
+    return replace_leaves(params, leaves)
+
+
+def prediction(output):
+    """Flat, and without the new state that a model with batch norm returns second."""
+    leaves = jax.tree.leaves(output[0] if isinstance(output, tuple) else output)
+    return np.concatenate([np.ravel(leaf) for leaf in leaves])
+
+
+def reset_effects(fn, params, x, units, rng):
+    """How far fresh weights for about half the units move the output: with the units' outgoing
+    weights zeroed, and with those left alone."""
+    first = units.incoming[0]
+    stack = [leaves_by_path(params)[first.path].shape[a] for a in first.stack]
+    chosen = (np.arange(units.size) + rng.integers(2, size=(*stack, 1))) % 2 == 0
+
+    def output(p):
+        return prediction(fn(p, x))
+
+    def redrawn():
+        return rewritten(params, [*units.incoming, *units.attached], chosen, rng.standard_normal)
+
+    def zeroed(p):
+        return rewritten(p, units.outgoing, chosen, np.zeros)
+
+    silenced = output(zeroed(params))
+    assert np.isfinite(silenced).all()
+    leak = max(np.abs(output(zeroed(redrawn())) - silenced).max() for _ in range(2))
+    # Unflattening copies NNX state, so that every call has the same dropout.
+    return leak, np.abs(output(redrawn()) - output(replace_leaves(params, {}))).max()

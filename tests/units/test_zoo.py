@@ -1,0 +1,60 @@
+import functools
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+
+import cbopt
+from cbopt.paths import replace_leaves
+from tests.units.checks import reset_effects
+from tests.units.zoo import ZOO
+
+pytestmark = pytest.mark.parametrize("name", ZOO)
+
+
+@functools.cache
+def found_in(name):
+    case = ZOO[name]()
+    return cbopt.find_units(case.fn, case.params, case.x)
+
+
+def test_groups_are_the_expected_ones(name):
+    case, found = ZOO[name](), found_in(name)
+    assert dict(found) == case.groups
+    assert found.inexact == set(case.inexact)
+    for path, reason in case.left_out.items():
+        assert reason in found.left_out[path]
+
+
+def test_fresh_weights_do_not_reach_the_output(name):
+    case, found = ZOO[name](), found_in(name)
+    fn, rng = eqx.filter_jit(case.fn), np.random.default_rng(0)
+    for group, units in found.items():
+        leak, unguarded = reset_effects(fn, case.params, case.x, units, rng)
+        assert unguarded > 1e-3, group
+        assert leak > 1e-3 if group in found.inexact else leak == 0, group
+
+
+def test_observing_changes_neither_loss_nor_gradients(name):
+    case, found = ZOO[name](), found_in(name)
+
+    def loss(params, x):
+        output = case.fn(params, x)
+        leaves = jax.tree.leaves(output[0] if isinstance(output, tuple) else output)
+        return sum(jax.numpy.sin(leaf).sum() for leaf in leaves)
+
+    @eqx.filter_jit
+    def both(params, x):
+        plain = eqx.filter_value_and_grad(loss)(replace_leaves(params, {}), x)
+        return plain, eqx.filter_value_and_grad(cbopt.observe(loss, found), has_aux=True)(params, x)
+
+    plain, ((value, stats), grads) = both(case.params, case.x)
+    pairs = zip(jax.tree.leaves((value, grads)), jax.tree.leaves(plain), strict=True)
+    for observed, expected in pairs:
+        np.testing.assert_allclose(observed, expected, rtol=1e-5, atol=1e-6)
+    assert set(stats) == set(found)
+    for group, units in found.items():
+        stack = (4,) * len(units.incoming[0].stack)
+        assert {field.shape for field in stats[group]} == {(*stack, units.size)}
+        assert (stats[group].count > 0).all() and stats[group].abs_sum.any()
