@@ -18,10 +18,11 @@ def model(p, x, out_sharding=None):
     def block(w, x):
         return x + jnp.dot(jax.nn.relu(x @ w["a"]), w["b"], out_sharding=out_sharding)
 
-    def step(x, w):
-        return jax.lax.cond(w["a"].sum() < 99, jax.checkpoint(block), block, w, x), None
+    def step(x, layer):
+        w, flag = layer
+        return jax.lax.cond(flag, jax.checkpoint(block), block, w, x), None
 
-    return jax.lax.scan(step, x, p)[0]
+    return jax.lax.scan(step, x, (p, jnp.array([True, False])))[0]
 
 
 def check(stats, mask):

@@ -58,7 +58,7 @@ UNSAFE = {
     "constant reader": (lambda p, h: h @ p["b"] + h @ FROZEN, "not among"),
     "read along the batch": (lambda p, h: h.T @ p["b"], "other than its units"),
     "gram matrix": (lambda p, h: (h @ h.T) @ p["b"], "single unit"),
-    "outer product": (lambda p, h: (h * h.T) @ p["b"], "single unit"),
+    "outer product": (lambda p, h: (h * h.T) @ p["b"], "other than its units"),
     "neighbours mixed": (lambda p, h: (h + jnp.roll(h, 1, -1)) @ p["b"], "single unit"),
     "reversed": (lambda p, h: h[:, ::-1] @ p["b"], "no Axis"),
     "permuted": (lambda p, h: h[:, jnp.array([1, 0, 3, 2])] @ p["b"], "`gather`"),

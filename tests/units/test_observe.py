@@ -11,7 +11,7 @@ from jax.nn import relu
 
 import cbopt
 from cbopt import Axis, Units
-from tests.units.zoo import W
+from tests.units.zoo import ZOO, W
 from tests.units.zoo.case import group, normal, weights
 from tests.units.zoo.plain_models import mlp, squares
 
@@ -213,9 +213,22 @@ def test_nnx_state_is_written_back_for_every_argument():
         np.testing.assert_allclose(a, b, rtol=1e-5)
 
 
+def test_weights_that_nnx_transformations_hand_back_are_still_followed():
+    case = ZOO["nnx_scanned_blocks"]()
+
+    def twice(model, x):
+        x = nnx.cond(x[0, 0] < 9, case.fn, lambda model, x: x, model, x)
+        return case.fn(model, case.fn(model, x))
+
+    model = nnx.clone(case.params)
+    units = cbopt.find_units(twice, model, X)
+    assert units == case.groups
+    assert (cbopt.observe(twice, units)(model, X)[1]["up/kernel"].count == 3 * W).all()
+
+
 def test_nnx_changes_that_cannot_be_written_back_are_errors():
     def sowing(model):
-        model.sow(nnx.Intermediate, "y", model(X))
+        model.y = nnx.Intermediate(model(X))
 
     units, outer = group("layers/0/kernel:1", "layers/3/kernel:0"), nnx_model()
     with pytest.raises(ValueError, match="as sow"):

@@ -61,7 +61,7 @@ def find_units(fn: Callable[..., Any], params: PyTree, /, *args: Any, **kwargs: 
             f"find_units(model.apply, params, x); got a {type(fn).__name__} first."
         )
     wiring, learners = _record(trace(fn, (params, *args), kwargs, abstract=True))
-    groups, shapes, inexact, left_out = dict[str, Units](), {}, [], {}
+    groups, shapes, inexact, left_out = dict[str, Units](), {}, [], dict[str, str]()
     for candidate in sorted(candidates(wiring, learners), key=lambda c: sorted(c.paths)):
         fitted = None if candidate.reason else fit(candidate.tables)
         if fitted is None:
@@ -98,8 +98,10 @@ def _record(program: Program) -> tuple[Wiring, int]:
         for leaf in program.inputs
     ]
     outputs = interpret(wiring, program.body, inputs)
-    for flow in outputs:
-        if flow.average != Average.RUNNING:  # A batch norm's new state is no prediction.
+    for position, flow in enumerate(outputs):
+        # Neither a batch norm's new state nor a weight that NNX puts back is a prediction.
+        is_put_back = position >= program.returned and flow.is_weight
+        if flow.average != Average.RUNNING and not is_put_back:
             wiring.escape(flow, "reaches an output")
     return wiring, downstream(outputs).learners
 
@@ -133,5 +135,6 @@ def _nothing_found(wiring: Wiring, left_out: dict[str, str]) -> str:
     return (
         f"find_units found no units that are safe to replace.\n\n{list_reasons(left_out)}\n\n"
         "Pass a function that returns only the model's prediction, without hidden features or "
-        "penalties on the weights, or declare the units by hand with cbopt.Units."
+        "penalties on the weights, and keep batch statistics out of the parameters. Or declare "
+        "the units by hand with cbopt.Units."
     )

@@ -40,6 +40,9 @@ def _cond(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
     branches = [interpret(wiring, jaxprs.unpack(b), operands) for b in eqn.params["branches"]]
     results = []
     for var, *choices in zip(eqn.outvars, *branches, strict=True):
+        if all(choice is choices[0] for choice in choices):
+            results.append(choices[0])
+            continue
         # As data, since another branch may put anything in the place of a weight.
         choice = Flow(sources=wiring.new_source())
         results.append(rules.merge(wiring, [choice, *choices], len(jaxprs.shape(var))))
@@ -53,16 +56,19 @@ def _scan(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
     # Steps that differ in their weights are read one by one; otherwise one stands for all.
     differ = any(f.views or (f.wires is not None and len(f.wires) > 1) for f in scanned)
     steps, learners = [], downstream(flows).learners
+    handed_back = {}  # NNX returns the stack of weights that it scans over.
     for step in range(eqn.params["length"] if differ else 1):
         state = [Flow(sources=wiring.new_source()) for _ in carry]
         inputs = [flow.map(functools.partial(_at, step)) for flow in scanned]
         steps.append(interpret(wiring, jaxprs.body(eqn), [*consts, *state, *inputs]))
         learners |= downstream(steps[-1]).learners
+        handed_back = {id(part): whole for part, whole in zip(inputs, scanned, strict=True)}
     for outputs in (carry, *steps):
         for flow in outputs[: len(carry)]:
             wiring.escape(flow, "is carried from step to step of a `scan`, as recurrent state is")
     results = [Flow(sources=wiring.new_source()) for _ in carry]
-    results += [_stacked(wiring, ys) for ys in list(zip(*steps, strict=True))[len(carry) :]]
+    for ys in list(zip(*steps, strict=True))[len(carry) :]:
+        results.append(handed_back.get(id(ys[-1])) or _stacked(wiring, ys))
     return [dataclasses.replace(flow, learners=learners) for flow in results]
 
 

@@ -18,7 +18,7 @@ from cbopt.units.program.jaxprs import shape
 
 Rule = Callable[[Wiring, JaxprEqn, list[Flow]], list[Flow]]
 
-RESIDUAL = "it is a residual stream: what is computed from it is merged back into it"
+RESIDUAL = "it is a residual stream or recurrent state: what it feeds is merged back into it"
 
 
 def opaque(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
@@ -89,7 +89,7 @@ def _divides_weight(name: str, flows: list[Flow]) -> bool:
 
 def _has_skip(eqn: JaxprEqn, flows: list[Flow], unit_axes: set[int], upstream: int) -> bool:
     """Whether data that the wires were computed from meets them again, feature by feature."""
-    return any(
+    return eqn.primitive.name != "div" and any(  # A masked mean divides by a count of the data.
         flow.wires is None
         and flow.sources & upstream
         and jnp.issubdtype(var.aval.dtype, jnp.floating)  # type: ignore[attr-defined]
@@ -163,7 +163,7 @@ def _made(wiring: Wiring, flow: Flow) -> int:
 
 def reduction(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
     """Also serves the collectives, whose named axes are not axes of the array."""
-    axes = [axis for axis in eqn.params["axes"] if isinstance(axis, int | np.integer)]
+    axes = [int(axis) for axis in eqn.params["axes"] if isinstance(axis, int | np.integer)]
     pairs = zip(flows, eqn.outvars, strict=True)
     return [_reduce(wiring, flow, axes, math.prod(shape(var))) for flow, var in pairs]
 

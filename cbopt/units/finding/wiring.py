@@ -152,5 +152,5 @@ class Wiring:
 
     def escape(self, flow: Flow, event: str) -> None:
         """Gives up on all that `flow` holds. `event` continues "it ...", as "reaches an output"."""
-        self.refuse(flow, f"it {event}")
+        self.refuse(flow, f"{'a sum over its units' if flow.pooled else 'it'} {event}")
         self.lose_views(flow, event)

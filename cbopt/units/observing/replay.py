@@ -181,11 +181,19 @@ def _cond(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
     outputs, sums = jax.lax.switch(index, branches, *operands)
     taps = []
     for shape, branch_sums in zip(shapes, sums, strict=True):
-        for output in shape.marks:
-            context.lose(eqn, output)
         pairs = zip(shape.taps, branch_sums, strict=True)
         taps += [dataclasses.replace(tap, sums=tap_sums) for tap, tap_sums in pairs]
-    return Result(outputs, [{}] * len(outputs), taps)
+    choices = zip(*(shape.marks for shape in shapes), strict=True)
+    return Result(outputs, [_common(context, eqn, choice) for choice in choices], taps)
+
+
+def _common(context: Context, eqn: JaxprEqn, choices: Sequence[Marks]) -> Marks:
+    """The marks of a weight that every branch hands back as it is."""
+    if all(choice == choices[0] for choice in choices):
+        return choices[0]
+    for choice in choices:
+        context.lose(eqn, choice)
+    return {}
 
 
 def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
@@ -210,13 +218,11 @@ def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
 
     def step(state: list[Any], inputs: list[Any]) -> tuple[list[Any], Any]:
         result = replay(context, jaxprs.body(eqn), [*consts, *state, *inputs], body_marks)
-        for output in result.marks:
-            context.lose(eqn, output)
-        return result.values[: len(state)], (result.values[len(state) :], result.taps)
+        return result.values[: len(state)], result._replace(values=result.values[len(state) :])
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     options["unroll"] = options["unroll"] or True
-    final, (stacked, step_taps) = jax.lax.scan(step, carry, scanned, **options)
+    final, (stacked, step_marks, step_taps) = jax.lax.scan(step, carry, scanned, **options)
     taps = []
     for tap in step_taps:
         if tap.origin not in offsets:
@@ -225,7 +231,15 @@ def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
         origin, offset = offsets[tap.origin]
         units = np.where(tap.mark.units, np.add.outer(offset, tap.mark.units), 0)
         taps.append(Tap(tap.sums, Mark(tap.mark.group, units), origin))
-    return Result([*final, *stacked], [{}] * len(eqn.outvars), taps)
+    output_marks: list[Marks] = []
+    for position, output in enumerate(step_marks):
+        if position >= len(carry) and output and output in first_marks:
+            # NNX hands back the stack of weights that it scans over, and may use it again.
+            output_marks.append(scanned_marks[first_marks.index(output)])
+        else:
+            context.lose(eqn, output)
+            output_marks.append({})
+    return Result([*final, *stacked], output_marks, taps)
 
 
 def _step_offsets(units: grids.Grid, length: int) -> np.ndarray | None:

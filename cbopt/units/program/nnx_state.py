@@ -1,5 +1,6 @@
 """The mutable state of Flax NNX objects: taken out before tracing, and written back after."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +28,8 @@ class Nodes:
     def __init__(self, nodes: Sequence[Any]) -> None:
         self._nodes = list(nodes)
         self._graph, state = self._split(self._nodes)
-        self.leaves, self._treedef = jax.tree.flatten(state)
+        self.leaves, treedef = jax.tree.flatten(state)
+        self._state_of = functools.partial(jax.tree.unflatten, treedef)
         parts = (path.partition("/") for path in leaf_paths(state))
         self.owners = [(int(index), path) for index, _, path in parts]
         self.trainable = [
@@ -45,7 +47,7 @@ class Nodes:
 
     def copies(self, leaves: Sequence[Any]) -> list[Any]:
         """New objects like the originals, that hold `leaves`."""
-        return self._nnx.merge(self._graph, self._treedef.unflatten(leaves)) if self._nodes else []
+        return self._nnx.merge(self._graph, self._state_of(leaves)) if self._nodes else []
 
     def written(self, copies: list[Any], leaves: Sequence[Any]) -> dict[int, Any]:
         """All that `copies` hold and `leaves` do not, even in new variables."""
@@ -71,8 +73,8 @@ class Nodes:
         if not changes:
             return
         nnx = self._nnx
-        state = self._treedef.unflatten([changes.get(i, x) for i, x in enumerate(self.leaves)])
-        flags = self._treedef.unflatten([i in changes for i in range(len(self.leaves))])
+        state = self._state_of([changes.get(i, x) for i, x in enumerate(self.leaves)])
+        flags = self._state_of([i in changes for i in range(len(self.leaves))])
         changed = {path for path, flag in nnx.to_flat_state(flags) if any(jax.tree.leaves(flag))}
         kept = [(path, box) for path, box in nnx.to_flat_state(state) if path in changed]
         nnx.update(self._nodes, nnx.from_flat_state(kept))

@@ -28,11 +28,13 @@ class Program:
     Attributes:
         body: the jaxpr and its constants.
         inputs: one for each of its inputs.
+        returned: how many of its outputs are the result's. The rest were stored in NNX objects.
         finish: takes its outputs, writes back what the call mutated, and gives the call's result.
     """
 
     body: jaxprs.Body
     inputs: list[Input]
+    returned: int
     finish: Callable[[Sequence[Any]], Any]
 
 
@@ -64,16 +66,18 @@ def trace(
         if _is_array(slot.value) and (abstract or slot.path is not None or i >= len(leaves))
     ]
     rebuild: Callable[[Sequence[Any]], Any]
+    returned = 0
 
     def flat_fn(*arrays: Any) -> list[Any]:
-        nonlocal rebuild
+        nonlocal rebuild, returned
         values = _replaced([slot.value for slot in slots], traced, arrays)
         plain, state = values[: len(leaves)], values[len(leaves) :]
         copies = nodes.copies(state)
-        new_args, new_kwargs = treedef.unflatten(_replaced(plain, node_slots, copies))
+        new_args, new_kwargs = jax.tree.unflatten(treedef, _replaced(plain, node_slots, copies))
         result = fn(*new_args, **new_kwargs)
         changes = nodes.written(copies, state) if abstract else nodes.changes(copies, state)
         outputs, rebuild = _arrays_of((result, changes))
+        returned = len(_arrays_of(result)[0])
         return outputs
 
     def finish(outputs: Sequence[Any]) -> Any:
@@ -83,7 +87,7 @@ def trace(
 
     inputs = [slots[i] for i in traced]
     jaxpr = jax.make_jaxpr(flat_fn)(*(slot.value for slot in inputs))
-    return Program(jaxprs.unpack(jaxpr), inputs, finish)
+    return Program(jaxprs.unpack(jaxpr), inputs, returned, finish)
 
 
 def _paths(params: Any) -> list[str | None]:
@@ -106,4 +110,4 @@ def _arrays_of(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     indices = [index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
     others = _replaced(leaves, indices, [None] * len(indices))  # Holds on to no tracer.
     arrays = [leaves[index] for index in indices]
-    return arrays, lambda new: treedef.unflatten(_replaced(others, indices, new))
+    return arrays, lambda new: jax.tree.unflatten(treedef, _replaced(others, indices, new))

@@ -69,6 +69,26 @@ def plain_residual_on_the_input():
 
 
 @case
+def plain_masked_mean_over_time():
+    def fn(p, x):
+        mask = x[..., :1] > -1
+        return relu((x * mask) @ p["a"]).mean(1, where=mask) @ p["b"]
+
+    return Case(fn, squares("ab"), normal(W, W, W), group("a:1", "b:0"))
+
+
+@case
+def plain_mixture_of_experts():
+    def fn(p, x):
+        return jnp.einsum("be,ebd->bd", softmax(x @ p["router"]), jax.vmap(mlp, (0, None))(p, x))
+
+    params = weights(router=SQUARE, a=(W, W, W), b=(W, W, W))
+    return Case(
+        fn, params, normal(W, W), group("a:2", "b:1", stack=(0,)), left_out={"router": "output"}
+    )
+
+
+@case
 def plain_fused_gate():
     def fn(p, x):
         gate, value = jnp.split(x @ p["a"] + p["z"], 2, axis=-1)
