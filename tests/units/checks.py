@@ -7,7 +7,7 @@ from cbopt.paths import leaves_by_path, replace_leaves
 
 
 def entries(axis, shape, chosen):
-    """The mask of a tensor's entries that belong to the `chosen` units, of shape stack + (size,)."""
+    """Which entries of a tensor belong to the units in `chosen`, of shape stack + (size,)."""
     index = np.indices(shape)
     position = index[axis.axis]
     stop = shape[axis.axis] if axis.stop is None else axis.stop

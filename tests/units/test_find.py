@@ -167,7 +167,7 @@ def test_groups_can_be_dropped_and_added(found):
     assert not found.without("*")
     mine = {"mine": found["b"]}
     assert exact | mine == mine | exact == {"a": found["a"], "mine": found["b"]}
-    with pytest.raises(ValueError, match="No group matches 'aa'. The nearest names are 'a'"):
+    with pytest.raises(ValueError, match=r"No group matches 'aa'\. The nearest names are 'a'"):
         found.without("aa")
 
 
