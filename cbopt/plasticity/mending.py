@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cbopt.plasticity.shards import Shard
+from cbopt.plasticity.shards import Shard, put
 from cbopt.plasticity.state_map import Slot
 from cbopt.plasticity.state_roles import Role
 
@@ -39,7 +39,7 @@ def check_moments(moments: str) -> None:
 def mend(slot: Slot, leaf: jax.Array, regions: Sequence[Region], shard: Shard) -> jax.Array:
     """Clears a first moment, or makes a second moment typical."""
     if slot.role is Role.FIRST:
-        return jnp.where(_union(regions), 0, leaf)
+        return put(_union(regions), 0, leaf)
     moment = leaf.reshape(slot.shape)
     for region in regions:
         # A factor that is shared by units, or by the copies in a stack, is not one unit's own.
@@ -53,7 +53,7 @@ def restart(
 ) -> jax.Array:
     """Takes the reset entries, or a history as a whole, from the optimizer's initial state."""
     mask = happened if slot.role is Role.HISTORY else _union(regions)
-    return jnp.where(mask, jnp.asarray(initial, leaf.dtype), leaf)
+    return put(mask, initial, leaf)
 
 
 def _union(regions: Sequence[Region]) -> jax.Array:
@@ -62,8 +62,7 @@ def _union(regions: Sequence[Region]) -> jax.Array:
 
 def _typical(moment: jax.Array, region: Region, shard: Shard) -> jax.Array:
     wide = moment.astype(jnp.promote_types(moment.dtype, jnp.float32))
-    total = shard.sum(jnp.where(region.peers, wide, 0), region.axes)
+    total = shard.sum(put(~region.peers, 0, wide), region.axes)
     count = shard.sum(region.peers.astype(wide.dtype), region.axes)
     # With no peers left the old values are the best guess there is.
-    typical = (total / jnp.maximum(count, 1)).astype(moment.dtype)
-    return jnp.where(region.reset & (count > 0), typical, moment)
+    return put(region.reset & (count > 0), total / jnp.maximum(count, 1), moment)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from cbopt.paths import PyTree, leaves_by_path, nearest, replace_leaves
 from cbopt.plasticity.reporting import report
-from cbopt.plasticity.shards import find_shards
+from cbopt.plasticity.shards import find_shards, put
 from cbopt.plasticity.spans import entry_mask
 from cbopt.units.declare import Units
 from cbopt.units.layout import resolve
@@ -62,7 +62,7 @@ def repeat_reset(tree: PyTree, params: PyTree, state: PyTree, units: Mapping[str
                         f"{path!r} has shape {leaf.shape}, but {span.path!r} has {span.shape}. "
                         "The tree must come from the same model as the parameters."
                     )
-                changed[path] = jnp.where(mask, jnp.asarray(values[_bare(path)], leaf.dtype), leaf)
+                changed[path] = put(mask, values[_bare(path)], leaf)
     if not changed:
         wanted = next(iter(groups.values())).incoming[0].path
         raise ValueError(

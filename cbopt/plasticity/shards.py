@@ -14,9 +14,17 @@ from cbopt.paths import PyTree, leaves_by_path
 def replicated(x: jax.Array) -> jax.Array:
     """`x` on every device of an Explicit mesh, where sorting needs that. Otherwise `x`."""
     sharding = jax.typeof(x).sharding
-    if all(axis is None for axis in sharding.spec):
+    if not any(sharding.spec):
         return x
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
+
+
+def put(mask: Any, new: Any, old: jax.Array) -> jax.Array:
+    """`new` where `mask` is set and `old` elsewhere, in the dtype and sharding of `old`."""
+    mask, new = (jnp.broadcast_to(x, old.shape) for x in (mask, jnp.asarray(new, old.dtype)))
+    if any(jax.typeof(old).sharding.spec):
+        mask, new = jax.sharding.reshard((mask, new), jax.typeof(old).sharding)
+    return jnp.where(mask, new, old)
 
 
 def varying_axes(tree: PyTree) -> frozenset[str]:

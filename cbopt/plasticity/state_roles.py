@@ -37,7 +37,9 @@ ROLES: dict[str, dict[str, Role]] = {
     "AdanState": _moments("mu mu_diff previous_grad", "nu"),
     "L2InitState": _moments(anchor="anchor"),
     "LAMBState": _ADAM,
+    "LBFGSState": {"count": Role.SHARED, "*": Role.HISTORY},
     "LionState": _ADAM,
+    "MuonState": {**_moments("mu trace", "nu"), "ns_coeffs": Role.SHARED},  # also optax's
     "RMSpropState": _moments("mu trace", "nu"),
     "SGDState": _moments("trace"),
     # optax
@@ -76,7 +78,6 @@ ROLES: dict[str, dict[str, Role]] = {
     "MadgradState": _moments("s", "grad_sum_sq", "x0"),
     "MechanicState": {**dict.fromkeys("rmvs", Role.SHARED), "x0": Role.ANCHOR},
     "MomoAdamState": _TORCH_ADAM,
-    "MuonState": {**_moments("mu trace"), "ns_coeffs": Role.SHARED},
     "ProdigyState": _TORCH_ADAM,
     "SAMState": _moments(anchor="cache"),
     "ScaleByAdemamixState": _moments("m1 m2", "nu"),

@@ -13,6 +13,7 @@ import optax
 from cbopt import stepping
 from cbopt.optimizers import trees
 from cbopt.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt.plasticity.shards import put
 
 Tensors = dict[str, jax.Array]
 
@@ -47,7 +48,7 @@ class Step(NamedTuple):
         """The result that gives the weight `value` where `mask` is set."""
         # Replacing the update, not adding to it, is what makes a zero exact.
         value = value - self.old[path] if self.additive else value
-        return jnp.where(mask, jnp.asarray(value, result.dtype), result)
+        return put(mask, value, result)
 
 
 def checked_inner(inner: Any) -> optax.GradientTransformationExtraArgs:
