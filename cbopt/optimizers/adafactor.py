@@ -32,7 +32,7 @@ class AdafactorState(NamedTuple):
         nu_col: their mean over the last axis but one, of shape `[..., 1, columns]`, likewise.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     nu: PyTree
     nu_row: dict[str, jax.Array] | None
     nu_col: dict[str, jax.Array] | None

@@ -28,7 +28,7 @@ class AdaGradState(NamedTuple):
         sum_of_squares: the sum of the squared gradients, like the parameters.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     sum_of_squares: PyTree
 
 

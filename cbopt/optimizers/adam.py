@@ -30,7 +30,7 @@ class AdamState(NamedTuple):
         nu_max: the largest `nu` so far. None without `amsgrad`.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
     nu_max: PyTree
@@ -61,8 +61,10 @@ def _coefficients(
     # Both bias corrections move into the scalars, which leaves one division for each entry.
     root = jnp.sqrt(bias_correction(b2, t))
     step_size = learning_rate * root / bias_correction(b1, t)
-    decay = (None, times(weight_decay, learning_rate)) if decoupled else (weight_decay, None)
-    return Coefficients(b1, 1 - b1, b2, 1 - b2, step_size, eps * root, *decay, cautious)
+    coupled, shrinkage = (
+        (None, times(weight_decay, learning_rate)) if decoupled else (weight_decay, None)
+    )
+    return Coefficients(b1, 1 - b1, b2, 1 - b2, step_size, eps * root, coupled, shrinkage, cautious)
 
 
 def _update(

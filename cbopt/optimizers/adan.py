@@ -31,7 +31,7 @@ class AdanState(NamedTuple):
         previous_grad: the latest gradients.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     mu_diff: PyTree
     nu: PyTree

@@ -58,7 +58,7 @@ def optimizer(
     ) -> tuple[dict[str, jax.Array], optax.OptState]:
         if not isinstance(state, rule.state):
             raise TypeError(
-                f"Expected a {rule.state.__name__} from this optimizer's init, but got a "
+                f"Expected a state of type {rule.state.__name__}, as init makes, but got "
                 f"{type(state).__name__}. The orders are update(grads, state, params) and "
                 "step(tx, params, state, grads); restore a checkpoint into a target from init."
             )

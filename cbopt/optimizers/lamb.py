@@ -29,7 +29,7 @@ class LAMBState(NamedTuple):
         nu: the running mean of their squares.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
 

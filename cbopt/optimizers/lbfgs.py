@@ -42,7 +42,7 @@ class LBFGSState(NamedTuple):
         grad: the gradient that goes with `value`, like the parameters. None without line search.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     has_previous: jax.Array
     previous_params: Vector
     previous_grad: Vector

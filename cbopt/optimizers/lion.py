@@ -26,7 +26,7 @@ class LionState(NamedTuple):
         mu: the running mean of the gradients, like the parameters.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
 
 

@@ -45,7 +45,7 @@ class MuonState(NamedTuple):
         nu: AdamW's running mean of their squares.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     trace: PyTree
     mu: PyTree
     nu: PyTree

@@ -31,7 +31,7 @@ class RMSpropState(NamedTuple):
         trace: the momentum buffer. None without momentum.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
     trace: PyTree

@@ -27,7 +27,7 @@ class SGDState(NamedTuple):
         trace: the momentum buffer, like the parameters. None without momentum.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     trace: PyTree
 
 
