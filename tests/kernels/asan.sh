@@ -1,0 +1,21 @@
+#!/bin/sh
+# Runs the kernel tests under AddressSanitizer and UBSan (Linux, GCC): asan.sh [PYTHON]
+# It works on a copy, so that a sanitized library never stays behind in the checkout.
+set -eu
+python=$("${1:-python}" -c 'import sys; print(sys.executable)')
+copy=$(mktemp -d)
+trap 'rm -rf "$copy"' EXIT
+cd "$(dirname "$0")/../.."
+cp -r CMakeLists.txt pyproject.toml cbopt tests "$copy"
+cd "$copy"
+rm -f cbopt/kernels/*.so
+cmake -S . -B build -DCBOPT_IN_PLACE=ON -DCBOPT_SANITIZE=ON -DPython_EXECUTABLE="$python"
+cmake --build build
+
+# Python is not sanitized, so the runtime must be loaded first, and C++'s with it for exceptions.
+runtime="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
+sanitized() { LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 "$python" "$@"; }
+# An editable install could otherwise put its own library in this one's place.
+sanitized -c "import cbopt; cbopt.cpu_kernels(require=True)
+assert '$(pwd -P)/cbopt/kernels/' in open('/proc/self/maps').read(), 'another cbopt was imported'"
+sanitized -m pytest -q --capture=sys -m 'not peers' tests/kernels/test_kernels.py

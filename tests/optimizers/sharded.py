@@ -1,0 +1,83 @@
+"""Checks that need two CPU devices, which JAX fixes at start-up. test_sharding.py runs them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+import cbopt
+from tests.contract import assert_close, random_like, stepper
+from tests.optimizers.cases import each_optimizer, layer
+
+SPECS = {"kernel": jax.P(None, "x"), "bias": jax.P("x")}
+each_mesh = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+
+
+def mesh(kind=AxisType.Auto):
+    return jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,)))
+
+
+def test_the_kernels_stand_back():
+    with pytest.raises(RuntimeError, match="2 CPU devices"):
+        cbopt.cpu_kernels(require=True)
+
+
+@each_optimizer
+@each_mesh
+def test_state_is_sharded_like_its_parameter(make, kind):
+    tx, params = make(0.01), layer()
+    expected, _ = stepper(tx, {})(params, tx.init(params), params)
+    with mesh(kind):
+        params = jax.device_put(params, SPECS)
+        state = tx.init(params)
+        new, new_state = stepper(tx, {})(params, state, params)
+    assert_close(new, expected)
+    for x in jax.tree.leaves((state, new, new_state)):
+        if x.shape[-1:] == (6,):
+            assert x.sharding.shard_shape(x.shape)[-1] == 3
+
+
+@each_optimizer
+def test_gradients_summed_over_devices(make):
+    tx, params = make(0.01), layer()
+    per_device = random_like(jax.tree.map(lambda x: jnp.stack([x, x]), params))
+    total = jax.tree.map(lambda x: x.sum(0), per_device)
+    expected, _ = stepper(tx, {})(params, tx.init(params), total)
+
+    def on_device(params, grads):
+        grads = jax.lax.psum(jax.tree.map(lambda x: x[0], grads), "x")
+        return cbopt.step(tx, params, tx.init(params), grads)[0]
+
+    with mesh():
+        mapped = jax.shard_map(on_device, in_specs=(jax.P(), jax.P("x")), out_specs=jax.P())
+        assert_close(jax.jit(mapped)(params, per_device), expected)
+
+
+@each_optimizer
+def test_shards_as_parameters_inside_shard_map(make):
+    tx, params = make(0.01), layer()
+
+    def two_steps(params):
+        body = lambda carry, _: (cbopt.step(tx, *carry, params), None)  # noqa: E731
+        first = cbopt.step(tx, params, tx.init(params), params)
+        return jax.lax.scan(body, first, length=1)[0][0]
+
+    expected = jax.jit(two_steps)(jax.tree.map(lambda x: x[..., :3], params))
+    with mesh():
+        actual = jax.jit(jax.shard_map(two_steps, in_specs=(SPECS,), out_specs=SPECS))(params)
+    assert_close(jax.tree.map(lambda x: np.asarray(x)[..., :3], actual), expected)
+
+
+@pytest.mark.parametrize(
+    "tx", [cbopt.adafactor(), cbopt.muon(0.01), cbopt.lbfgs(0.01, linesearch=False)]
+)
+@each_mesh
+def test_nnx_with_sharding_annotations(tx, kind):
+    with mesh(kind):
+        init = nnx.with_partitioning(nnx.initializers.ones, (None, "x"))
+        model = nnx.Linear(4, 6, kernel_init=init, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        nnx.jit(lambda m, o: o.update(m, nnx.state(m, nnx.Param)))(model, optimizer)
+    assert np.all(np.asarray(model.kernel[...]) < 1)

@@ -1,0 +1,14 @@
+"""Runs sharded.py in a process with two CPU devices."""
+
+import os
+import pathlib
+import subprocess
+import sys
+
+
+def test_on_two_devices():
+    checks = pathlib.Path(__file__).with_name("sharded.py")
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "CBOPT_CPU_KERNELS": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(checks)]
+    result = subprocess.run(command, env=os.environ | devices, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
