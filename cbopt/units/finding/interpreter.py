@@ -66,18 +66,18 @@ def _scan(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
     for outputs in (carry, *steps):
         for flow in outputs[: len(carry)]:
             wiring.escape(flow, "is carried from step to step of a `scan`, as recurrent state is")
-    results = [Flow(sources=wiring.new_source()) for _ in carry]
+    results = [Flow(sources=wiring.new_source(), learners=learners) for _ in carry]
     for ys in list(zip(*steps, strict=True))[len(carry) :]:
-        results.append(handed_back.get(id(ys[-1])) or _stacked(wiring, ys))
-    return [dataclasses.replace(flow, learners=learners) for flow in results]
+        results.append(handed_back.get(id(ys[-1])) or _stacked(wiring, ys, learners))
+    return results
 
 
 def _at(step: int, grid: Grid) -> Grid:
     return grids.compact(np.asarray(grid[step if len(grid) > 1 else 0]))
 
 
-def _stacked(wiring: Wiring, steps: Sequence[Flow]) -> Flow:
-    result = downstream(steps)
+def _stacked(wiring: Wiring, steps: Sequence[Flow], learners: int) -> Flow:
+    result = Flow(sources=downstream(steps).sources, learners=learners)
     wires = [f.wires for f in steps if f.wires is not None and not f.pooled]
     if len(wires) < len(steps):
         for flow in steps:
