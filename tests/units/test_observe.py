@@ -48,6 +48,7 @@ ROUTES = {
     "remat": jax.checkpoint(mlp),
     "per example": jax.vmap(mlp, (None, 0)),
     "scan over examples": lambda p, x: jax.lax.map(lambda row: mlp(p, row), x),
+    "unrolled scan": lambda p, x: jax.lax.scan(lambda c, r: (c, mlp(p, r)), 0, x, unroll=True)[1],
     "in halves": lambda p, x: mlp(p, x[:2]) + mlp(p, x[2:]),
     "branch": lambda p, x: jax.lax.cond(x[0, 0] < 9, lambda: mlp(p, x), lambda: mlp(p, -x)),
     "target": lambda p, x: mlp(p, x) - mlp(jax.lax.stop_gradient(p), -x) - mlp(PARAMS, 2 * x),

@@ -111,10 +111,11 @@ def _marks(groups: Mapping[str, Group]) -> dict[str | None, Marks]:
 
 def _masks(given: Any, groups: Mapping[str, Group]) -> dict[str, jax.Array | None]:
     masks = given if isinstance(given, Mapping) else dict.fromkeys(groups, given)
-    for name in masks.keys() - groups.keys():
+    if unknown := masks.keys() - groups.keys():
+        name = min(map(str, unknown))
         raise ValueError(
             f"`where` returned a mask for {name!r}, which is no group. The nearest names are "
-            f"{nearest(str(name), groups)}."
+            f"{nearest(name, groups)}."
         )
     if missing := sorted(groups.keys() - masks.keys()):
         raise ValueError(f"`where` returned no mask for {missing}. Give None where none is needed.")

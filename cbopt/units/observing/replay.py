@@ -162,7 +162,7 @@ def _custom_derivative(
 def _cond(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
     index, *operands = values
     bodies = [jaxprs.unpack(branch) for branch in eqn.params["branches"]]
-    if eqn.params.get("branches_platforms") is not None:
+    if eqn.params.get("branches_platforms") is not None:  # Only one branch may be compiled.
         return _plain(context, eqn, values, marks)
 
     def run(body: jaxprs.Body, *operands: Any) -> Result:
@@ -221,7 +221,6 @@ def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
         return result.values[: len(state)], result._replace(values=result.values[len(state) :])
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    options["unroll"] = options["unroll"] or True
     final, (stacked, step_marks, step_taps) = jax.lax.scan(step, carry, scanned, **options)
     taps = []
     for tap in step_taps:
