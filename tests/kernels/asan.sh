@@ -1,8 +1,10 @@
 #!/bin/sh
-# Runs the kernel tests under AddressSanitizer and UBSan (Linux, GCC): asan.sh [PYTHON]
+# Runs the kernel tests under AddressSanitizer and UBSan (Linux, GCC):
+#   asan.sh [PYTHON [PYTEST_ARGUMENTS...]]
 # It works on a copy, so that a sanitized library never stays behind in the checkout.
 set -eu
 python=$("${1:-python}" -c 'import sys; print(sys.executable)')
+[ $# -eq 0 ] || shift
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cd "$(dirname "$0")/../.."
@@ -18,4 +20,4 @@ sanitized() { LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 "$python" "$@"; }
 # An editable install could otherwise put its own library in this one's place.
 sanitized -c "import cbopt; cbopt.cpu_kernels(require=True)
 assert '$(pwd -P)/cbopt/kernels/' in open('/proc/self/maps').read(), 'another cbopt was imported'"
-sanitized -m pytest -q --capture=sys -m 'not peers' tests/kernels/test_kernels.py
+sanitized -m pytest -q --capture=sys -m 'not peers' tests/kernels/test_kernels.py "$@"

@@ -69,11 +69,11 @@ def test_odd_leaves(make, route):
 def test_a_none_gradient_leaves_parameter_and_state_alone(make):
     tx, params = make(0.01, weight_decay=0.1), layer()
     before = run(tx, params, [params])
-    after = stepper(tx, {})(*before, {"kernel": None, "bias": params["bias"]})
+    after = stepper(tx, {})(*before, {"kernel": None, "bias": 2 * params["bias"]})
     for (path, old), new in zip(
         jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True
     ):
-        assert np.array_equal(old, new) == ("kernel" in str(path)) or "nu_max" in str(path)
+        assert np.array_equal(old, new) == ("kernel" in str(path))
 
 
 @each_optimizer

@@ -85,7 +85,7 @@ def test_muon(scaling, seed):
     expected = in_torch(p, "Muon", {"momentum": p.b1, "adjust_lr_fn": scaling})
     tx = cbopt.muon(p.rate, momentum=p.b1, weight_decay=p.decay, scaling=scaling, layout="out_in")
     with jax.enable_x64(True):
-        actual, _ = run(tx, p.param, p.gradients)
+        actual = np.asarray(run(tx, p.param, p.gradients)[0])
     # torch iterates in bfloat16, which keeps two to three digits of each step.
     assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected - p.param)
 
