@@ -11,7 +11,7 @@ from cbopt import schedules
 
 LAST_COUNT = np.iinfo(np.int32).max
 COUNTS = [0, 1, 9, 10, 15, 20, 3999, 4000, 123_456_789, LAST_COUNT]
-RAMP = optax.linear_schedule(1.0, 0.0, 100)
+RAMP = optax.linear_schedule(1.0, 0.0, 128)  # A power of two, so that it ends at exactly 0.
 
 
 @pytest.mark.parametrize(
@@ -19,10 +19,10 @@ RAMP = optax.linear_schedule(1.0, 0.0, 100)
     [
         (schedules.noam(2.0), lambda k: 2 / 512**0.5 * min((k + 1) ** -0.5, (k + 1) / 4000**1.5)),
         (schedules.periodic_cosine(0.5, 10, 0.1), lambda k: 0.3 + 0.2 * math.cos(math.pi * k / 10)),
-        (schedules.combine(RAMP, RAMP, 3.0), lambda k: 3 * max(0, 1 - k / 100) ** 2),
-        (schedules.combine(RAMP, 3.0, reduction="sum"), lambda k: 3 + max(0, 1 - k / 100)),
-        (schedules.combine(RAMP, 3.0, reduction="mean"), lambda k: 1.5 + max(0, 0.5 - k / 200)),
-        (schedules.lr_coupled(0.1, RAMP, 0.5, power=2.0), lambda k: 0.4 * max(0, 1 - k / 100) ** 2),
+        (schedules.combine(RAMP, RAMP, 3.0), lambda k: 3 * max(0, 1 - k / 128) ** 2),
+        (schedules.combine(RAMP, 3.0, reduction="sum"), lambda k: 3 + max(0, 1 - k / 128)),
+        (schedules.combine(RAMP, 3.0, reduction="mean"), lambda k: 1.5 + max(0, 0.5 - k / 256)),
+        (schedules.lr_coupled(0.1, RAMP, 0.5, power=2.0), lambda k: 0.4 * max(0, 1 - k / 128) ** 2),
     ],
 )
 def test_values(schedule, formula):
@@ -33,11 +33,11 @@ def test_values(schedule, formula):
 
 @pytest.mark.parametrize("group_scale", [0.5, RAMP])
 def test_half_the_learning_rate_at_half_the_scale_gives_a_quarter(group_scale):
-    assert schedules.lr_coupled(1.0, 5e-4, 1e-3, group_scale)(50) == 0.25
+    assert schedules.lr_coupled(1.0, 5e-4, 1e-3, group_scale)(64) == 0.25
 
 
 def test_coupling_at_and_below_zero():
-    assert schedules.lr_coupled(0.5, RAMP, 1.0, power=0.0)(100) == 0.5
+    assert schedules.lr_coupled(0.5, RAMP, 1.0, power=0.0)(128) == 0.5
     assert schedules.lr_coupled(0.5, lambda _: -1.0, 1.0, lambda _: -1.0)(0) == 0
 
 

@@ -139,8 +139,11 @@ def test_every_number_is_validated(make):
                 make(**{**good, name: bad})
 
 
-@each_optimizer
-def test_every_number_may_be_traced(make):
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "adamw" else pytest.mark.slow) for name in ALL]
+)
+def test_every_number_may_be_traced(name):
+    make = ALL[name]
     values, params = numeric_arguments(make), layer()
     # A row of zeros, as a dead unit gives, must not make a derivative NaN.
     gradients = jax.tree.map(
@@ -155,7 +158,7 @@ def test_every_number_may_be_traced(make):
 
     with jax.enable_x64(True):
         params = optax.tree.cast(params, "float64")
-        batch = {name: jnp.full(3, x) for name, x in values.items()}
+        batch = {key: jnp.full(3, x) for key, x in values.items()}
         batch["learning_rate"] += jnp.array([-1e-6, 0, 1e-6])
         losses, slopes = jax.jit(jax.vmap(jax.value_and_grad(loss)))(batch)
         chex.assert_tree_all_finite(slopes)

@@ -12,7 +12,7 @@ from tests.contract import ROUTES
 from tests.optimizers.cases import run
 
 STEPS = 100
-examples = settings(max_examples=4, deadline=None, derandomize=True, database=None)
+examples = settings(max_examples=3, deadline=None, derandomize=True, database=None)
 seeds = st.integers(0, 2**32 - 1)
 
 

@@ -5,10 +5,17 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
 
-def test_on_two_devices():
+QUICK = "adamw or adafactor or stand_back"
+
+
+@pytest.mark.parametrize(
+    "selection", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.slow)]
+)
+def test_on_two_devices(selection):
     checks = pathlib.Path(__file__).with_name("sharded.py")
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "CBOPT_CPU_KERNELS": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(checks)]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", selection, str(checks)]
     result = subprocess.run(command, env=os.environ | devices, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
