@@ -27,7 +27,7 @@ RATE = 1e-4
 class Case(NamedTuple):
     ours: optax.GradientTransformation
     theirs: optax.GradientTransformation
-    # How often the rule must read or write an array of the parameters' size. None: no kernel.
+    # How often the rule must read or write an array of the parameters' size. None: not timed.
     streams: int | None = None
     torch: tuple[str, dict[str, Any]] | None = None
 
@@ -228,7 +228,7 @@ def main(argv: list[str] | None = None) -> None:
     if "training" in args.tables:
         header = ["model", "optimizer", "`step` µs", "`update` µs", "optax µs"]
         header += ["`step` / `update`", "compile s, in that order"]
-        rows = training_rows(args.only or ["sgd", "adamw"], args.rounds)
+        rows = training_rows(args.only or ["sgd", "momentum", "adamw"], args.rounds)
         table("Whole training steps", header, rows)
 
 

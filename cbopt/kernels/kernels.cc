@@ -68,8 +68,7 @@ ffi::Error RunNamed(std::string_view kernel, const Call& call) {
                                   static_cast<Param*>(call.param.untyped_data()),
                                   static_cast<const Grad*>(call.grad.untyped_data()),
                                   {}};
-  if (kernel == "sgd") return RunUnfactored<Sgd<T, false>>(call, leaf);
-  if (kernel == "momentum") return RunUnfactored<Sgd<T, true>>(call, leaf);
+  if (kernel == "momentum") return RunUnfactored<Sgd<T>>(call, leaf);
   if (kernel == "adagrad") return RunUnfactored<AdaGrad<T>>(call, leaf);
   if (kernel == "adam") return RunUnfactored<Adam<T, false>>(call, leaf);
   if (kernel == "amsgrad") return RunUnfactored<Adam<T, true>>(call, leaf);

@@ -9,9 +9,9 @@
 
 namespace cbopt {
 
-template <typename T, bool kMomentum>
+template <typename T>
 struct Sgd {
-  static constexpr size_t kSlots = kMomentum;
+  static constexpr size_t kSlots = 1;
   T learning_rate, weight_decay, momentum, gradient_weight, nesterov;
 
   template <typename L>
@@ -19,12 +19,9 @@ struct Sgd {
     ForEach(pool, leaf.size, [c = *this, leaf](int64_t i) {
       const T param = leaf.param[i];
       const T grad = AddScaled<T>(leaf.grad[i], c.weight_decay, param);
-      T direction = grad;
-      if constexpr (kMomentum) {
-        const T trace = c.momentum * leaf.slots[0][i] + c.gradient_weight * grad;
-        direction = c.nesterov != 0 ? grad + c.momentum * trace : trace;
-        leaf.slots[0][i] = trace;
-      }
+      const T trace = c.momentum * leaf.slots[0][i] + c.gradient_weight * grad;
+      const T direction = c.nesterov != 0 ? grad + c.momentum * trace : trace;
+      leaf.slots[0][i] = trace;
       leaf.param[i] = param - c.learning_rate * direction;
     });
   }

@@ -63,7 +63,8 @@ def _update(
     return -c.learning_rate * direction, slots
 
 
-PLAIN = Rule(SGDState, full_slots(), _coefficients, _update, kernel="sgd")
+# No kernel: XLA already makes one pass of this, and fuses it with the making of the gradient.
+PLAIN = Rule(SGDState, full_slots(), _coefficients, _update)
 WITH_MOMENTUM = Rule(SGDState, full_slots(trace=True), _coefficients, _update, kernel="momentum")
 
 

@@ -17,7 +17,6 @@ from tests.contract import check_export, random_like, stepper, through_update, t
 pytestmark = pytest.mark.skipif(not cbopt.cpu_kernels(), reason="the CPU kernels are not in use")
 
 KERNELS = {
-    "sgd": cbopt.sgd(0.1, weight_decay=0.1),
     "momentum": cbopt.sgd(0.1, 0.9, dampening=0.3),
     "nesterov": cbopt.sgd(0.1, 0.9, True, weight_decay=0.1),
     "adagrad": cbopt.adagrad(0.1, lr_decay=0.1, initial_accumulator_value=0.1, weight_decay=0.1),
@@ -141,7 +140,7 @@ def test_concurrent_calls_give_the_same_bits(name):
         chex.assert_trees_all_equal(expected, *pool.map(lambda _: run(), range(12)))
 
 
-@pytest.mark.parametrize("name", ["adam", "adafactor"])
+@pytest.mark.parametrize("name", ["adam", pytest.param("adafactor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("transform", ["vmap", "grad", "vmap of grad", "grad of vmap", "jvp"])
 def test_transformations_use_the_rule(name, transform):
     params, grads = leaves([(5, 7), (5, 7)])

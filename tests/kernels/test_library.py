@@ -57,5 +57,5 @@ def test_a_missing_or_broken_library_falls_back_and_says_why(name, reason, monke
     monkeypatch.setattr(library, "_register", functools.cache(library._register.__wrapped__))
     with pytest.raises(RuntimeError, match=reason):
         cbopt.cpu_kernels(require=True)
-    tx, params = cbopt.sgd(0.25), jax.numpy.ones(1 << 20)
+    tx, params = cbopt.sgd(0.25, momentum=0.9), jax.numpy.ones(1 << 20)
     assert (cbopt.step(tx, params, tx.init(params), params)[0] == 0.75).all()
