@@ -10,6 +10,7 @@ from cbopt.paths import PyTree, leaves_by_path
 from cbopt.plasticity.reporting import group_reports
 from cbopt.plasticity.shards import replicated
 from cbopt.units.stats import ActivationStats, activation_stats
+from cbopt.validation import FRACTION, check
 
 __all__ = [
     "dead_share",
@@ -46,6 +47,7 @@ def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0
         >>> float(cbopt.diagnostics.dormant_share(h))
         0.25
     """
+    check(FRACTION, threshold=threshold)
     is_stats = isinstance(activations, ActivationStats)
     stats = activations if is_stats else activation_stats(activations)  # type: ignore[arg-type]
     # The margin keeps 1 in 100 on the right side of 0.01, which float32 rounds down.

@@ -60,7 +60,10 @@ def _locate(source: Path) -> Path:
 def _labels_beside(images_file: Path) -> Path:
     prefix = _IDX_NAME.sub(r"\1", images_file.name)
     name = re.compile(re.escape(prefix) + r"labels[-.]idx1-ubyte(\.gz)?", re.IGNORECASE)
-    for path in sorted(images_file.parent.iterdir()):
+    folders = [images_file.parent]
+    if _IDX_NAME.fullmatch(images_file.parent.name):  # unpacked into a folder for each file
+        folders += [path for path in images_file.parents[1].iterdir() if name.fullmatch(path.name)]
+    for path in (path for folder in folders for path in sorted(folder.glob("*"))):
         if name.fullmatch(path.name) and path.is_file():
             return path
     missing = images_file.with_name(f"{prefix}labels-idx1-ubyte")

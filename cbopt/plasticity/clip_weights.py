@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from cbopt.optimizers.trees import Mask
 from cbopt.paths import PyTree, nearest
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
-from cbopt.validation import POSITIVE, check, check_static_int
+from cbopt.validation import POSITIVE, check, check_choice, check_static_int
 
 
 class ClipWeightsState(NamedTuple):
@@ -61,8 +61,7 @@ def clip_weights(
     """
     inner = checked_inner(inner)
     check(POSITIVE, kappa=kappa)
-    if not isinstance(output_axis, int) or output_axis not in (0, -1):
-        raise ValueError(f"output_axis must be -1 (flax) or 0 (Equinox); got {output_axis!r}.")
+    check_choice((-1, 0), output_axis=output_axis)
     given = dict(fan_in or {})
     check_static_int(1, **{f"fan_in[{path!r}]": value for path, value in given.items()})
 

@@ -14,7 +14,7 @@ from cbopt.plasticity.tracking import Tracker
 from cbopt.plasticity.unit_resets import GroupState, replace_units
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group, check_units
-from cbopt.validation import DECAY, FRACTION, POSITIVE, check, check_static_int
+from cbopt.validation import DECAY, FRACTION, POSITIVE, check, check_flag, check_static_int
 
 Rate = optax.ScalarOrSchedule
 
@@ -95,6 +95,7 @@ def continual_backprop(
     check_units(units)
     check(POSITIVE, maturity_steps=maturity_steps)
     check(DECAY, utility_decay=utility_decay)
+    check_flag(track_weights=track_weights, bias_correction=bias_correction)
     if max_replacements is not None:
         check_static_int(1, max_replacements=max_replacements)
     rates = _rates(replacement_rate, units)

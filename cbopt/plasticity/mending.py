@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from cbopt.plasticity.shards import Shard, put
 from cbopt.plasticity.state_map import Slot
 from cbopt.plasticity.state_roles import Role
+from cbopt.validation import check_choice
 
-MOMENTS = ("typical", "zero", "keep")
 RESTARTED = (Role.ANCHOR, Role.FRESH, Role.HISTORY)
 
 
@@ -30,10 +30,7 @@ class Region(NamedTuple):
 
 
 def check_moments(moments: str) -> None:
-    if moments not in MOMENTS:
-        raise ValueError(
-            f"moments must be one of {', '.join(map(repr, MOMENTS))}; got {moments!r}."
-        )
+    check_choice(("typical", "zero", "keep"), moments=moments)
 
 
 def mend(slot: Slot, leaf: jax.Array, regions: Sequence[Region], shard: Shard) -> jax.Array:

@@ -16,7 +16,7 @@ from cbopt.plasticity.rewriting import Reset, rewrite
 from cbopt.plasticity.shards import find_shards, replicated
 from cbopt.plasticity.state_map import find_slots
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
-from cbopt.validation import DECAY, FRACTION, check, check_static_int
+from cbopt.validation import DECAY, FRACTION, check, check_choice, check_static_int
 
 
 class SelectiveReinitState(NamedTuple):
@@ -86,8 +86,7 @@ def selective_reinit(
         check(DECAY, threshold=threshold)
     else:
         check(FRACTION, fraction=fraction)
-    if utility not in ("gradient", "magnitude"):
-        raise ValueError(f"utility must be 'gradient' or 'magnitude'; got {utility!r}.")
+    check_choice(("gradient", "magnitude"), utility=utility)
 
     def init(params: PyTree) -> SelectiveReinitState:
         inner_state = inner.init(params)

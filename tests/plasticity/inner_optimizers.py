@@ -39,6 +39,7 @@ OPTIMIZERS = {
     "cbopt.sgd, momentum": lambda: cbopt.sgd(LR, 0.9),
     "cbopt.adam, amsgrad": lambda: cbopt.adam(LR, amsgrad=True),
     "cbopt.rmsprop, centered": lambda: cbopt.rmsprop(LR, momentum=0.9, centered=True),
+    "cbopt.by_path": lambda: cbopt.by_path({"*": cbopt.adam(LR), "b*": optax.sgd(LR, 0.9)}),
     "cbopt.l2_init": lambda: cbopt.l2_init(_ADAM, strength=0.1),
     "optax.adafactor, factored": lambda: optax.adafactor(
         LR, min_dim_size_to_factor=0, momentum=0.9

@@ -29,7 +29,7 @@ SGD = optax.sgd(0.1)
         ({"replace_every": 0}, "replace_every must be an integer of at least 1"),
         ({"sample_every": 1.5}, "sample_every must be an integer"),
         ({"max_replacements": 0}, "max_replacements must be"),
-        ({"moments": "clear"}, "moments must be one of 'typical'"),
+        ({"moments": "clear"}, "moments must be 'typical' or"),
         ({"key": 0}, r"jax.random.key\(0\)"),
         ({"key": jax.random.split(KEY)}, "inside the vmap"),
     ],

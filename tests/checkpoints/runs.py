@@ -1,0 +1,79 @@
+"""A short run for each type of state. `python -m tests.checkpoints.runs DIR` saves them all.
+
+Saved folders are never written again: every later version must open them. For a new type of
+state, add a run here and save a new folder beside the others.
+"""
+
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import orbax.checkpoint as ocp
+
+import cbopt
+from tests.plasticity.methods import METHODS
+from tests.plasticity.networks import eager
+
+PARAMS = {
+    "in": {"kernel": jnp.linspace(-1, 1, 12).reshape(3, 4), "bias": jnp.zeros(4)},
+    "out": {"kernel": jnp.linspace(1, -2, 8).reshape(4, 2)},
+}
+
+
+def loss(params):
+    hidden = jnp.tanh(jnp.eye(3) @ params["in"]["kernel"] + params["in"]["bias"])
+    return jnp.sum((hidden @ params["out"]["kernel"] - jnp.eye(3, 2)) ** 2)
+
+
+UNITS = cbopt.find_units(loss, PARAMS)  # generated names are part of the format
+ADAM = cbopt.adam(0.01)
+RUNS = {
+    "sgd": cbopt.sgd(0.01, 0.9),
+    "adagrad": cbopt.adagrad(0.01),
+    "adam": ADAM,
+    "adamw": cbopt.adamw(0.01, amsgrad=True),
+    "adan": cbopt.adan(0.01),
+    "rmsprop": cbopt.rmsprop(0.01, momentum=0.9, centered=True),
+    "lion": cbopt.lion(0.01, state_dtype=jnp.bfloat16),
+    "lamb": cbopt.lamb(0.01),
+    "adafactor": cbopt.adafactor(),
+    "muon": cbopt.muon(0.01),
+    "lbfgs": cbopt.lbfgs(),
+    "by_path": cbopt.by_path({"*": ADAM, "*/bias": cbopt.sgd(0.01, 0.9)}),
+    **{name: build(ADAM, UNITS) for name, build in METHODS.items()},
+    "tracked": eager(
+        ADAM, UNITS, utility="adaptable_contribution", track_weights=True, fresh=PARAMS
+    ),
+    "all_signals": eager(
+        optax.sgd(0.01),
+        UNITS,
+        utility=lambda active, deviation, gradient, incoming, noise: gradient + noise,
+    ),
+}
+
+
+def stepper(tx):
+    def step(params, state):
+        (value, stats), grads = jax.value_and_grad(cbopt.observe(loss, UNITS), has_aux=True)(params)
+        return cbopt.step(tx, params, state, grads, activations=stats, value=value, value_fn=loss)
+
+    return jax.jit(step)
+
+
+def save(folder):
+    runs = {}
+    for name, tx in RUNS.items():
+        step, run = stepper(tx), (PARAMS, tx.init(PARAMS))
+        for _ in range(3):
+            run = step(*run)
+        runs[name] = {"params": run[0], "state": run[1], "next_params": step(*run)[0]}
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder, jax.device_get(runs))
+    for marker in folder.glob("commit_success.txt"):
+        marker.write_text("")  # it holds the folder's absolute path
+
+
+if __name__ == "__main__":
+    save(Path(sys.argv[1]).resolve())

@@ -1,0 +1,71 @@
+"""The promises that every cbopt transformation keeps, for the plasticity methods."""
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import cbopt
+from tests import contract
+from tests.plasticity.methods import METHODS
+from tests.plasticity.networks import KEY, mlp
+
+PARAMS, UNITS = mlp((4, 6, 3))
+HIDDEN = jnp.arange(12.0).reshape(2, 6)
+COMPILES_MUCH = (contract.check_wrappers, contract.check_train_state)
+
+
+def build(name, units=UNITS):
+    return METHODS[name](cbopt.adam(0.01), units)
+
+
+@pytest.mark.parametrize(
+    ("name", "check"),
+    [
+        pytest.param(
+            name,
+            check,
+            marks=[pytest.mark.slow] * (check in COMPILES_MUCH and name != "continual_backprop"),
+        )
+        for name in METHODS
+        for check in contract.CHECKS
+    ],
+)
+def test_contract(name, check):
+    check(build(name), PARAMS, activations={"h0": HIDDEN})
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_bfloat16_resumes_bit_for_bit(name):
+    params = optax.tree.cast(PARAMS, jnp.bfloat16)
+    contract.check_checkpoint(build(name), params, activations={"h0": HIDDEN})
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_nnx(name):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(4, 6, rngs=rngs), nnx.relu, nnx.Linear(6, 3, rngs=rngs))
+    units = cbopt.find_units(lambda model, x: model(x), model, jnp.ones((1, 4)))
+    contract.check_nnx(build(name, units), model, activations=dict.fromkeys(units, HIDDEN))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_equinox(name):
+    model = eqx.nn.MLP(4, 3, 6, 1, key=KEY)
+    units = cbopt.find_units(lambda model, x: model(x), model, jnp.ones(4))
+    contract.check_equinox(build(name, units), model, activations=dict.fromkeys(units, HIDDEN))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_other_leaves_are_left_alone(name):
+    others = {"frozen": jnp.full((2, 2), 9.0), "index": jnp.arange(3), "empty": jnp.zeros((0, 2))}
+    params = PARAMS | {"others": others}
+    grads = PARAMS | {"others": others | {"frozen": None, "index": None}}
+    tx = build(name)
+    step = contract.stepper(tx, {"activations": {"h0": HIDDEN}})
+    new, state = step(*step(params, tx.init(params), grads), grads)
+    chex.assert_trees_all_equal(new["others"], others)
+    assert all(leaf.size for leaf in jax.tree.leaves(state))
