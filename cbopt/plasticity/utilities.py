@@ -19,6 +19,14 @@ def _over(x: jax.Array, incoming: jax.Array) -> jax.Array:
     return x / jnp.maximum(incoming, 1e-6)
 
 
+def _centered(
+    mean: jax.Array, magnitude: jax.Array, incoming: jax.Array, outgoing: jax.Array
+) -> jax.Array:
+    excess = magnitude - jnp.abs(mean)
+    # For a non-negative unit the two averages differ by rounding alone, which must not rank it.
+    return _over(jnp.where(excess > 1e-5 * magnitude, excess, 0) * outgoing, incoming)
+
+
 UTILITIES: dict[str, Callable[..., jax.Array]] = {
     "contribution": lambda magnitude, outgoing: magnitude * outgoing,
     "zero_contribution": lambda deviation, outgoing: deviation * outgoing,
@@ -29,9 +37,7 @@ UTILITIES: dict[str, Callable[..., jax.Array]] = {
     "weight": lambda outgoing: outgoing,
     "adaptation": lambda incoming: _over(jnp.ones_like(incoming), incoming),
     "random": lambda noise: noise,
-    "centered": lambda mean, magnitude, incoming, outgoing: _over(
-        jnp.maximum(magnitude - jnp.abs(mean), 0) * outgoing, incoming
-    ),
+    "centered": _centered,
     "activation": lambda magnitude: magnitude,
     "gradient": lambda gradient: gradient,
 }
