@@ -14,7 +14,15 @@ from cbopt.plasticity.tracking import Tracker
 from cbopt.plasticity.unit_resets import GroupState, replace_units
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group, check_units
-from cbopt.validation import DECAY, FRACTION, POSITIVE, check, check_flag, check_static_int
+from cbopt.validation import (
+    DECAY,
+    FRACTION,
+    POSITIVE,
+    check,
+    check_flag,
+    check_static_int,
+    is_traced,
+)
 
 Rate = optax.ScalarOrSchedule
 
@@ -136,6 +144,11 @@ class _LeastUseful:
     def initial_budget(self, group: Group) -> jax.Array:
         return jnp.zeros(group.shape[:-1], jnp.float32)
 
+    def takes_one(self, group: Group) -> bool:
+        rate = self.rates[group.name]
+        is_fixed = not callable(rate) and not is_traced(rate)
+        return self.cap == 1 or (is_fixed and float(rate) * group.size * self.replace_every <= 1)  # type: ignore[arg-type]
+
     def plan(
         self, name: str, record: GroupState, count: jax.Array, is_round: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
@@ -147,13 +160,16 @@ class _LeastUseful:
         budget = record.budget + earned
         return record._replace(budget=budget), is_round & jnp.any(budget >= 1)
 
-    def choose(self, record: GroupState, known: jax.Array | bool) -> tuple[GroupState, jax.Array]:
+    def choose(
+        self, group: Group, record: GroupState, known: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
         assert record.budget is not None
         mature = record.age >= self.maturity_steps
         utility = jnp.where(jnp.isnan(record.utility), -jnp.inf, record.utility)
         order = jnp.lexsort((jnp.where(known, utility, jnp.inf), ~mature))
         spent = jnp.minimum(jnp.floor(record.budget), mature.sum(-1, jnp.float32))
-        if self.cap is not None:
-            spent = jnp.minimum(spent, self.cap)
+        # A budget saved under other settings may be larger than this rate could earn.
+        if cap := 1 if self.takes_one(group) else self.cap:
+            spent = jnp.minimum(spent, cap)
         chosen = jnp.argsort(order) < spent[..., None]
         return record._replace(budget=record.budget - spent), chosen

@@ -84,12 +84,17 @@ class _Dormant:
     def initial_budget(self, group: Group) -> None:
         return None
 
+    def takes_one(self, group: Group) -> bool:
+        return False
+
     def plan(
         self, name: str, record: GroupState, count: jax.Array, is_round: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
         return record, jnp.asarray(is_round)
 
-    def choose(self, record: GroupState, known: jax.Array | bool) -> tuple[GroupState, jax.Array]:
+    def choose(
+        self, group: Group, record: GroupState, known: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
         known = jnp.broadcast_to(known, record.utility.shape)
         mean = jnp.mean(record.utility, -1, keepdims=True, where=known)
         return record, known & (record.utility / (mean + 1e-9) <= self.threshold)

@@ -13,6 +13,7 @@ from cbopt.plasticity import fresh as fresh_weights
 from cbopt.plasticity import noise, rewriting
 from cbopt.plasticity.guards import tick, when
 from cbopt.plasticity.mending import check_moments
+from cbopt.plasticity.patches import Patcher
 from cbopt.plasticity.readings import checked_stats
 from cbopt.plasticity.shards import Shard, find_shards, varying_axes
 from cbopt.plasticity.spans import unit_magnitudes
@@ -71,12 +72,17 @@ class Chooser(Protocol):
 
     def initial_budget(self, group: Group) -> jax.Array | None: ...
 
+    def takes_one(self, group: Group) -> bool:
+        """Whether a round is certain to replace at most one unit of each copy in the stack."""
+
     def plan(
         self, name: str, record: GroupState, count: jax.Array, is_round: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
         """The record, and whether a replacement is due. It runs at every step."""
 
-    def choose(self, record: GroupState, known: jax.Array | bool) -> tuple[GroupState, jax.Array]:
+    def choose(
+        self, group: Group, record: GroupState, known: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
         """The record, and a mask of the units to replace. `known` marks those with a utility."""
 
 
@@ -150,23 +156,33 @@ def replace_units(
             records[name], due[name] = chooser.plan(name, record, state.count, is_round)
         any_due = functools.reduce(jnp.logical_or, due.values())
 
+        # An update made from state that is then mended has to be written out in any case.
+        stateful = {slot.path for slot in find_slots(state.inner_state, shards, moments)}
+        fusable = results.keys() - stateful if step.additive else set()
+        patcher = Patcher.of(groups, fusable, chooser.takes_one, shards)
+
         def replace(carried: Any) -> Any:
-            results, inner_state, records, seed = carried
+            whole, _, inner_state, records, seed = carried
             next_seed, draw_seed, *group_seeds = noise.split(seed, 2 + len(groups))
             chosen, records = {}, dict(records)
             for name, group_seed in zip(groups, group_seeds, strict=True):
-                now = measure(name, results, group_seed)
+                now = measure(name, results | whole, group_seed)
                 records[name], chosen[name] = _choose(
-                    chooser, tracker, records[name], due[name], now
+                    chooser, tracker, groups[name], records[name], due[name], now
                 )
             resets = rewriting.unit_resets(groups, chosen, state.fresh, draw_seed, shards)
-            rewritten = rewriting.rewrite(
-                step, results, inner, inner_state, resets, moments, shards
+            tensors = patcher.split(results)[1] | whole
+            tensors, inner_state = rewriting.rewrite(
+                step, tensors, inner, inner_state, resets, moments, shards
             )
-            return *rewritten, records, jnp.where(any_due, next_seed, seed)
+            whole, patches = patcher.split(tensors)[0], patcher.cut(tensors, chosen)
+            return whole, patches, inner_state, records, jnp.where(any_due, next_seed, seed)
 
-        carried = (results, state.inner_state, records, state.seed)
-        results, inner_state, records, seed = when(any_due, replace, carried)
+        whole, blanks = patcher.split(results)
+        nobody = {name: jnp.zeros(group.shape, bool) for name, group in groups.items()}
+        carried = (whole, patcher.cut(blanks, nobody), state.inner_state, records, state.seed)
+        whole, patches, inner_state, records, seed = when(any_due, replace, carried)
+        results = patcher.apply(results | whole, patches)
         count = optax.safe_increment(state.count)
         return results, UnitResetState(
             count, sample_phase, replace_phase, seed, records, state.fresh, inner_state
@@ -184,12 +200,17 @@ def _counter() -> jax.Array:
 
 
 def _choose(
-    chooser: Chooser, tracker: Tracker, record: GroupState, due: jax.Array, measure: Measure
+    chooser: Chooser,
+    tracker: Tracker,
+    group: Group,
+    record: GroupState,
+    due: jax.Array,
+    measure: Measure,
 ) -> tuple[GroupState, jax.Array]:
     def choose(unchanged: tuple[GroupState, jax.Array]) -> tuple[GroupState, jax.Array]:
         signals = tracker.refresh(record.signals, measure)
         rated = record._replace(signals=signals, utility=tracker.utility_of(signals))
-        rated, chosen = chooser.choose(rated, tracker.is_known(signals))
+        rated, chosen = chooser.choose(group, rated, tracker.is_known(signals))
         room = _INT32_MAX - rated.replacements
         renewed = rated._replace(
             age=jnp.where(chosen, 0, rated.age),
