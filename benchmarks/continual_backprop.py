@@ -1,4 +1,4 @@
-"""What continual backprop adds to a whole training step: python -m benchmarks.continual_backprop"""
+"""What continual backprop adds to a training step: python -m benchmarks.continual_backprop"""
 
 import argparse
 import dataclasses
@@ -17,7 +17,7 @@ from cbopt.demo import network
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`model()` gives `init(key)`, `loss(params, x, y)` and batches. One timing is `steps` steps."""
+    """`model()` gives `init(key)`, `loss(params, x, y)` and batches. A timing is `steps` steps."""
 
     model: Callable
     inner: optax.GradientTransformation
@@ -40,14 +40,18 @@ class Transformer(nn.Module):
     def __call__(self, tokens):
         x = nn.Embed(256, 128)(tokens)
         for _ in range(4):
-            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
+            x += nn.MultiHeadDotProductAttention(4)(
+                nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens)
+            )
             x += nn.Dense(128)(nn.gelu(nn.Dense(512)(nn.LayerNorm()(x))))
         return nn.Dense(256)(nn.LayerNorm()(x))
 
 
 def transformer():
     def loss(params, x, y):
-        return optax.softmax_cross_entropy_with_integer_labels(Transformer().apply(params, x), y).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(
+            Transformer().apply(params, x), y
+        ).mean()
 
     tokens = jax.random.randint(jax.random.key(0), (64, 4, 65), 0, 256)
     init = jax.jit(lambda key: Transformer().init(key, tokens[0]))
@@ -64,11 +68,6 @@ CASES = {
 }
 
 
-def by_update(tx, params, state, grads, **extra):
-    updates, state = tx.update(grads, state, params, **extra)
-    return optax.apply_updates(params, updates), state
-
-
 def contender(case, route, **options):
     """Continual backprop with these options, or with none the inner optimizer alone."""
     init, loss, data = case.model()
@@ -76,7 +75,11 @@ def contender(case, route, **options):
     units = cbopt.find_units(loss, jax.eval_shape(init, key), *(part[0] for part in data))
 
     def build(key):
-        return cbopt.continual_backprop(case.inner, units, key=key, **options) if options else case.inner
+        return (
+            cbopt.continual_backprop(case.inner, units, key=key, **options)
+            if options
+            else case.inner
+        )
 
     def start(key):
         params = init(key)
@@ -107,7 +110,7 @@ def rows(names, rounds, tracked):
     variants = {"plain": {}, "default": {"track_weights": False}}
     variants |= {"tracked": {"track_weights": True}} if tracked else {}
     for name in names:
-        for label, route in (("step", cbopt.step), ("update", by_update)):
+        for label, route in (("step", cbopt.step), ("update", harness.by_update)):
             built = {v: contender(CASES[name], route, **options) for v, options in variants.items()}
             params, state = built["default"][1]
             own_state = sum(x.nbytes for x in jax.tree.leaves(state._replace(inner_state=None)))

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 
 @dataclasses.dataclass
@@ -46,6 +47,12 @@ class Timing:
     def cell(self, unit: float = 1e-3) -> str:
         """The median in multiples of `unit` seconds, with its spread."""
         return f"{self.median / unit:.1f} ±{self.spread:.0%}"
+
+
+def by_update(tx: Any, params: Any, state: Any, grads: Any, **extra: Any) -> Any:
+    """What `cbopt.step` does, by optax's two calls."""
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
 
 
 def jitted(fn: Callable[..., Any], carry: Sequence[Any], *constants: Any) -> Contender:

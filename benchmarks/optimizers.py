@@ -19,6 +19,7 @@ import numpy as np
 import optax
 
 import cbopt
+from benchmarks import harness
 from benchmarks.harness import Contender, jitted, machine, megabytes, race, table
 
 RATE = 1e-4
@@ -72,11 +73,7 @@ def by_step(tx: Any) -> Callable[..., Any]:
 
 
 def by_update(tx: Any) -> Callable[..., Any]:
-    def apply(params: Any, state: Any, grads: Any) -> Any:
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    return apply
+    return functools.partial(harness.by_update, tx)
 
 
 def torch_step(name: str, options: dict[str, Any], params: Any, grads: Any) -> Contender | None:
@@ -103,9 +100,9 @@ def torch_step(name: str, options: dict[str, Any], params: Any, grads: Any) -> C
 def step_rows(names: list[str], width: int, rounds: int) -> Iterator[list[object]]:
     params, grads = transformer(width, seed=0), transformer(width, seed=1)
     size = sum(x.nbytes for x in params.values())
-    # The limit is the least work that moves memory the same way: x += y in place, three streams.
+    # The limit is the faster of two loops that do next to nothing in place, by number of streams.
     flat = jnp.ones(size // 2, jnp.float32)
-    limit = jitted(lambda x, y: (x + y,), [flat], flat)
+    limits = {2: jitted(lambda x: (x + 1,), [flat]), 3: jitted(lambda x, y: (x + y,), [flat], flat)}
     for name in names:
         ours, theirs, streams, peer = CASES[name]
         if streams is None:
@@ -113,17 +110,18 @@ def step_rows(names: list[str], width: int, rounds: int) -> Iterator[list[object
         contenders = {
             "ours": jitted(by_step(ours), (params, ours.init(params)), grads),
             "optax": jitted(by_update(theirs), (params, theirs.init(params)), grads),
-            "limit": limit,
+            **{f"limit{n}": limit for n, limit in limits.items()},
         }
         if peer and (contender := torch_step(*peer, params, grads)):
             contenders["torch"] = contender
         t = race(contenders, rounds)
         a, b, torch = t["ours"], t["optax"], t.get("torch")
+        share = min(streams * size / (n * flat.nbytes) * t[f"limit{n}"].over(a) for n in limits)
         yield [
             *(name, a.cell(), b.cell(), f"{b.over(a):.2f}"),
             *((torch.cell(), f"{a.over(torch):.2f}") if torch else "--"),
             f"{streams * size / a.median / 1e9:.0f}",
-            f"{streams * size / (3 * flat.nbytes) * t['limit'].over(a):.0%}",
+            f"{share:.0%}",
             f"{a.compile_seconds:.2f} / {b.compile_seconds:.2f}",
             f"{megabytes(a.temp_bytes)} / {megabytes(b.temp_bytes)}",
         ]
