@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbopt.optimizers import trees
+from cbopt import trees
 from cbopt.optimizers.rule import Scalar, working_dtype
 from cbopt.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.validation import (
@@ -34,10 +34,11 @@ class LBFGSState(NamedTuple):
         has_previous: whether the next two fields are set.
         previous_params: the parameters before the latest step, in a dict keyed by path.
         previous_grad: the gradient there, likewise.
-        diff_params_memory: the stored changes s of the parameters, likewise, newest first along
-            a leading axis.
+        diff_params_memory: the stored changes s of the parameters, likewise, in a ring along a
+            leading axis.
         diff_updates_memory: the changes y of the gradient that go with them.
         weights_memory: 1 / (y·s) for each pair, and 0 where none is stored.
+        newest: the ring's index of the newest pair. Older ones are at lower indices.
         value: the loss after the latest step if the line search found it, else infinity.
         grad: the gradient that goes with `value`, like the parameters. None without line search.
     """
@@ -49,6 +50,7 @@ class LBFGSState(NamedTuple):
     diff_params_memory: Vector
     diff_updates_memory: Vector
     weights_memory: jax.Array
+    newest: jax.Array
     value: jax.Array
     grad: PyTree
 
@@ -120,6 +122,7 @@ def lbfgs(
             diff_params_memory=zeros(memory_size),
             diff_updates_memory=zeros(memory_size),
             weights_memory=jnp.zeros(memory_size, dtype),
+            newest=jnp.zeros((), jnp.int32),
             value=jnp.full((), jnp.inf, dtype),
             grad=trees.mirror(params, optax.tree.zeros_like(moving)) if linesearch else None,
         )
@@ -169,13 +172,19 @@ def _dot(a: Vector, b: Vector) -> jax.Array:
     return jnp.asarray(sum(jnp.sum(a[path] * b[path]) for path in a))
 
 
+def _at(memory: PyTree, index: jax.Array) -> PyTree:
+    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), memory)
+
+
 def _remember(state: LBFGSState, x: Vector, g: Vector, min_curvature: Scalar) -> LBFGSState:
     s, y = optax.tree.sub(x, state.previous_params), optax.tree.sub(g, state.previous_grad)
     curvature = _dot(y, s)
     keep = state.has_previous & (curvature > min_curvature) & jnp.isfinite(curvature)
+    newest = jnp.where(keep, (state.newest + 1) % len(state.weights_memory), state.newest)
 
     def push(memory: jax.Array, new: jax.Array) -> jax.Array:
-        return jnp.where(keep, jnp.concatenate([new[None], memory[:-1]]), memory)
+        kept = jnp.where(keep, new, _at(memory, newest))
+        return jax.lax.dynamic_update_index_in_dim(memory, kept, newest, 0)
 
     return state._replace(
         has_previous=jnp.ones_like(state.has_previous),
@@ -185,28 +194,31 @@ def _remember(state: LBFGSState, x: Vector, g: Vector, min_curvature: Scalar) ->
         diff_params_memory=jax.tree.map(push, state.diff_params_memory, s),
         diff_updates_memory=jax.tree.map(push, state.diff_updates_memory, y),
         weights_memory=push(state.weights_memory, 1 / jnp.where(keep, curvature, 1)),
+        newest=newest,
     )
 
 
 def _precondition(state: LBFGSState, g: Vector) -> Vector:
     """Hg, by the two-loop recursion. A pair of weight 0 changes nothing."""
     pairs = (state.diff_params_memory, state.diff_updates_memory, state.weights_memory)
-    newest = {path: y[0] for path, y in state.diff_updates_memory.items()}
-    inverse_scale = state.weights_memory[0] * _dot(newest, newest)
-    q, alphas = jax.lax.scan(_towards_oldest, g, pairs)
+
+    def towards_oldest(q: Vector, index: jax.Array) -> tuple[Vector, jax.Array]:
+        s, y, weight = _at(pairs, index)
+        alpha = weight * _dot(s, q)
+        return optax.tree.add_scale(q, -alpha, y), alpha
+
+    def towards_newest(q: Vector, visit: tuple[jax.Array, jax.Array]) -> tuple[Vector, None]:
+        index, alpha = visit
+        s, y, weight = _at(pairs, index)
+        return optax.tree.add_scale(q, alpha - weight * _dot(y, q), s), None
+
+    size = len(state.weights_memory)
+    order = (state.newest - jnp.arange(size, dtype=jnp.int32)) % size
+    _, y, weight = _at(pairs, state.newest)
+    inverse_scale = weight * _dot(y, y)
+    q, alphas = jax.lax.scan(towards_oldest, g, order)
     q = optax.tree.scale(1 / jnp.where(inverse_scale > 0, inverse_scale, 1), q)
-    return jax.lax.scan(_towards_newest, q, (*pairs, alphas), reverse=True)[0]
-
-
-def _towards_oldest(q: Vector, pair: Any) -> tuple[Vector, jax.Array]:
-    s, y, weight = pair
-    alpha = weight * _dot(s, q)
-    return optax.tree.add_scale(q, -alpha, y), alpha
-
-
-def _towards_newest(q: Vector, pair: Any) -> tuple[Vector, None]:
-    s, y, weight, alpha = pair
-    return optax.tree.add_scale(q, alpha - weight * _dot(y, q), s), None
+    return jax.lax.scan(towards_newest, q, (order, alphas), reverse=True)[0]
 
 
 def _search(
