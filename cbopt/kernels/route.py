@@ -12,8 +12,8 @@ from cbopt.kernels.library import TARGET, cpu_kernels
 
 MIN_KERNEL_SIZE = 1 << 15
 """Smaller leaves stay with XLA, which can fuse their step with the making of their gradient."""
-# XLA needs only two passes for momentum, so its kernel pays once a leaf outgrows the core's cache.
-_SIZE_FACTORS = {"momentum": 4}
+# XLA needs only two passes for momentum, so its kernel pays once the model outgrows the caches.
+_MIN_TREE_FACTORS = {"momentum": 256}
 
 # The dtypes of (parameter, gradient) that kernels.cc knows, and the state that goes with them.
 _STATE_DTYPES = {
@@ -29,6 +29,13 @@ Stepped = tuple[jax.Array, Slots]
 Reference = Callable[[Any, jax.Array, jax.Array, Slots], Stepped]
 
 
+def for_tree(kernel: str | None, params: Any) -> str | None:
+    """`kernel`, or None if a model of this size is faster without it."""
+    sizes = [getattr(leaf, "size", 0) for leaf in jax.tree.leaves(params)]
+    total = sum(size for size in sizes if isinstance(size, int))
+    return kernel if total >= MIN_KERNEL_SIZE * _MIN_TREE_FACTORS.get(kernel or "", 0) else None
+
+
 def run(
     kernel: str | None,
     reference: Reference,
@@ -42,7 +49,7 @@ def run(
     `coefficients` is a NamedTuple of scalars, whose None and bool fields are static.
     """
     dtype = _STATE_DTYPES.get((param.dtype.name, grad.dtype.name))
-    if kernel is None or dtype is None or not _suits_kernel(kernel, param, slots, dtype):
+    if kernel is None or dtype is None or not _suits_kernel(param, slots, dtype):
         return reference(coefficients, param, grad, slots)
     static = coefficients._make(
         x if x is None or isinstance(x, bool) else ... for x in coefficients
@@ -51,11 +58,11 @@ def run(
     return _dispatch(kernel, reference, static, dtype, numbers, param, grad, slots)
 
 
-def _suits_kernel(kernel: str, param: jax.Array, slots: Slots, state_dtype: str) -> bool:
+def _suits_kernel(param: jax.Array, slots: Slots, state_dtype: str) -> bool:
     meshes = (jax.typeof(param).sharding.mesh, jax.sharding.get_abstract_mesh())
     return (
         isinstance(param.size, int)  # Not so under shape polymorphism.
-        and param.size >= MIN_KERNEL_SIZE * _SIZE_FACTORS.get(kernel, 1)
+        and param.size >= MIN_KERNEL_SIZE
         and all(slot.dtype == state_dtype for slot in slots.values())
         # A custom call would drop the sharding that other meshes keep in an array's type.
         and all(kind == jax.sharding.AxisType.Auto for mesh in meshes for kind in mesh.axis_types)

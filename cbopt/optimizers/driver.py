@@ -1,5 +1,6 @@
 """The driver: makes an optax transformation of a rule for one leaf."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from cbopt import stepping, validation
-from cbopt.optimizers import trees
+from cbopt import kernels, stepping, trees, validation
 from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots, leaf_step, leaf_update, working_dtype
 from cbopt.paths import PyTree, leaves_by_path, replace_leaves
 
@@ -103,7 +103,8 @@ def optimizer(
         params: PyTree, state: optax.OptState, grads: PyTree, **extra: Any
     ) -> tuple[PyTree, optax.OptState]:
         del extra
-        new, state = advance(functools.partial(leaf_step, rule), params, state, grads)
+        routed = dataclasses.replace(rule, kernel=kernels.for_tree(rule.kernel, params))
+        new, state = advance(functools.partial(leaf_step, routed), params, state, grads)
         return replace_leaves(params, new), state
 
     return stepping.transformation(init, update, tuned_step)

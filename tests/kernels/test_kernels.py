@@ -184,6 +184,8 @@ def test_only_large_leaves_with_wide_state_take_the_kernel(monkeypatch):
     assert calls(cbopt.by_path({"*": cbopt.adam(0.1), "1": cbopt.lion(0.1)}), params) == 1
     assert calls(cbopt.adam(0.1, state_dtype=jnp.bfloat16), params) == 0
     assert calls(cbopt.adam(0.1), leaves([(100,)], np.float16)) == 0
+    assert calls(cbopt.sgd(0.1, 0.9), params) == 0
+    assert calls(cbopt.sgd(0.1, 0.9), leaves([(99,), (100,), (25_401,)])) == 2
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
