@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from cbopt.optimizers.trees import trainable
 from cbopt.paths import PyTree, leaves_by_path
 from cbopt.plasticity.reporting import group_reports
 from cbopt.plasticity.shards import replicated
+from cbopt.trees import trainable
 from cbopt.units.stats import ActivationStats, activation_stats
 from cbopt.validation import FRACTION, check
 
@@ -48,11 +48,12 @@ def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0
         0.25
     """
     check(FRACTION, threshold=threshold)
-    is_stats = isinstance(activations, ActivationStats)
-    stats = activations if is_stats else activation_stats(activations)  # type: ignore[arg-type]
+    stats = (
+        activations if isinstance(activations, ActivationStats) else activation_stats(activations)
+    )
     # The margin keeps 1 in 100 on the right side of 0.01, which float32 rounds down.
     dormant = stats.active <= threshold * stats.count * (1 + 1e-6)
-    return jnp.mean(dormant, dtype=jnp.float32, where=stats.count > 0)  # type: ignore[operator]
+    return jnp.mean(dormant, dtype=jnp.float32, where=stats.count > 0)
 
 
 def effective_rank(h: jax.Array) -> jax.Array:

@@ -49,7 +49,8 @@ def write_numbers(
     path: Path, settings: Mapping[str, Any], labels: Sequence[str], curves: np.ndarray
 ) -> None:
     """JSON: the settings, and for each method and measure a list over tasks for each seed."""
-    numbers = np.where(np.isfinite(curves), curves.astype(object), None)  # JSON has no NaN
+    numbers = curves.astype(object)
+    numbers[~np.isfinite(curves)] = None  # JSON has no NaN
     methods = {
         label: dict(zip(MEASURES, curve.T.tolist(), strict=True))
         for label, curve in zip(labels, numbers, strict=True)

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 from cbopt.optimizers.driver import optimizer
 from cbopt.optimizers.numerics import add_scaled, rms, times
 from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots
-from cbopt.optimizers.trees import Mask
 from cbopt.paths import PyTree
+from cbopt.trees import Mask
 from cbopt.validation import (
     NEGATIVE,
     POSITIVE,

@@ -7,8 +7,8 @@ import optax
 
 from cbopt import stepping
 from cbopt.optimizers import patterns
-from cbopt.optimizers.trees import mirror
 from cbopt.paths import PyTree, leaf_paths, leaves_by_path, replace_leaves
+from cbopt.trees import mirror
 
 
 class ByPathState(NamedTuple):

@@ -16,8 +16,8 @@ from cbopt.optimizers.driver import optimizer
 from cbopt.optimizers.numerics import add_scaled, norm
 from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots
 from cbopt.optimizers.sgd import WITH_MOMENTUM
-from cbopt.optimizers.trees import Mask
 from cbopt.paths import PyTree, leaf_paths
+from cbopt.trees import Mask
 from cbopt.validation import (
     DECAY,
     FRACTION,

@@ -10,8 +10,8 @@ from jax.typing import DTypeLike
 from cbopt.optimizers.driver import optimizer
 from cbopt.optimizers.numerics import add_scaled, sqrt
 from cbopt.optimizers.rule import Rule, Scalar, Slots, full_slots
-from cbopt.optimizers.trees import Mask
 from cbopt.paths import PyTree
+from cbopt.trees import Mask
 from cbopt.validation import (
     DECAY,
     FRACTION,

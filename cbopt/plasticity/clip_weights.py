@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.optimizers.trees import Mask
 from cbopt.paths import PyTree, nearest
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
+from cbopt.trees import Mask
 from cbopt.validation import POSITIVE, check, check_choice, check_static_int
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ from cbopt.validation import (
     is_traced,
 )
 
-Rate = optax.ScalarOrSchedule
+Rate: TypeAlias = optax.ScalarOrSchedule
 
 
 def continual_backprop(
@@ -147,11 +148,12 @@ class _LeastUseful:
     def takes_one(self, group: Group) -> bool:
         rate = self.rates[group.name]
         is_fixed = not callable(rate) and not is_traced(rate)
-        return self.cap == 1 or (is_fixed and float(rate) * group.size * self.replace_every <= 1)  # type: ignore[arg-type]
+        return self.cap == 1 or (is_fixed and float(rate) * group.size * self.replace_every <= 1)
 
     def plan(
         self, name: str, record: GroupState, count: jax.Array, is_round: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
+        assert record.budget is not None
         rate = self.rates[name]
         rate = jnp.asarray(rate(count) if callable(rate) else rate, jnp.float32)
         mature = jnp.sum(record.age >= self.maturity_steps, -1, jnp.float32)

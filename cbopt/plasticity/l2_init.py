@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt import stepping
-from cbopt.optimizers import trees
+from cbopt import stepping, trees
 from cbopt.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.plasticity.wrapper import check_call, checked_inner, selected
 from cbopt.validation import NONNEGATIVE, check

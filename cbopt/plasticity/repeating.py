@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 
 from cbopt.paths import PyTree, leaves_by_path, nearest, replace_leaves
@@ -47,7 +48,7 @@ def repeat_reset(tree: PyTree, params: PyTree, state: PyTree, units: Mapping[str
     weights, leaves = leaves_by_path(params), leaves_by_path(tree)
     shards = find_shards(weights)
     paths = {_bare(path): path for path in leaves}
-    changed = {}
+    changed: dict[str, jax.Array] = {}
     for name, group in groups.items():
         for span in group.spans:
             values = {_bare(span.path): weights[span.path]}

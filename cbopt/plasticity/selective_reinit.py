@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.optimizers.trees import Mask
 from cbopt.paths import PyTree, leaves_by_path
 from cbopt.plasticity import fresh, noise
 from cbopt.plasticity.guards import tick, when
@@ -16,6 +15,7 @@ from cbopt.plasticity.rewriting import Reset, rewrite
 from cbopt.plasticity.shards import find_shards, replicated
 from cbopt.plasticity.state_map import find_slots
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
+from cbopt.trees import Mask
 from cbopt.validation import DECAY, FRACTION, check, check_choice, check_static_int
 
 
@@ -98,7 +98,7 @@ def selective_reinit(
     def least_useful(weight: jax.Array, grad: jax.Array, seed: jax.Array) -> jax.Array:
         score = jnp.abs(weight.astype(jnp.float32) * (grad if utility == "gradient" else 1))
         if fraction is None:
-            return score <= threshold * score.mean()
+            return score <= jnp.asarray(threshold) * score.mean()
         count = jnp.floor(fraction * score.size + jax.random.uniform(noise.as_key(seed)))
         rank = jnp.argsort(jnp.argsort(replicated(score).ravel())).reshape(score.shape)
         return (rank < count) & jnp.isfinite(score).all()

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.optimizers.trees import Mask
 from cbopt.paths import PyTree
 from cbopt.plasticity import noise
 from cbopt.plasticity.guards import tick, when
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
+from cbopt.trees import Mask
 from cbopt.validation import FRACTION, NONNEGATIVE, check, check_static_int
 
 

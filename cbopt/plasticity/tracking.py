@@ -84,7 +84,7 @@ class Tracker:
             valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, reading.values()), sampled)
             return signals | {
                 name: jnp.where(valid, self._blend(signals[name], value), signals[name])
-                for name, value in (reading | {"mass": 1.0}).items()
+                for name, value in {**reading, "mass": jnp.float32(1)}.items()
             }
 
         return when(sampled, average, signals)

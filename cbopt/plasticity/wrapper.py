@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbopt import stepping
-from cbopt.optimizers import trees
+from cbopt import stepping, trees
 from cbopt.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.plasticity.shards import put
 
@@ -113,7 +112,7 @@ def wrap(
             for path, result in leaves_by_path(tree).items()
             if path in step.grads and is_float(result)
         }
-        results, state = edit(step, results, state._replace(inner_state=inner_state), **own)  # type: ignore[attr-defined]
+        results, state = edit(step, results, state._replace(inner_state=inner_state), **own)
         return replace_leaves(tree, results), state
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:

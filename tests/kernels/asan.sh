@@ -16,8 +16,11 @@ cmake --build build
 
 # Python is not sanitized, so the runtime must be loaded first, and C++'s with it for exceptions.
 runtime="$(c++ -print-file-name=libasan.so) $(c++ -print-file-name=libstdc++.so)"
-sanitized() { LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 "$python" "$@"; }
-# An editable install could otherwise put its own library in this one's place.
+packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+# -S skips the hook by which an editable install would put its own library in this one's place.
+sanitized() {
+  PYTHONPATH=$packages LD_PRELOAD=$runtime ASAN_OPTIONS=detect_leaks=0 "$python" -S "$@"
+}
 sanitized -c "import cbopt; cbopt.cpu_kernels(require=True)
 assert '$(pwd -P)/cbopt/kernels/' in open('/proc/self/maps').read(), 'another cbopt was imported'"
 sanitized -m pytest -q --capture=sys -m 'not peers' tests/kernels/test_kernels.py "$@"

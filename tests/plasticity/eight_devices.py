@@ -42,6 +42,7 @@ METHODS = {
         replace_every=2,
         fresh=PARAMS,
     ),
+    "patched": eager(cbopt.sgd(0.1), UNITS),
     "factored": eager(cbopt.adafactor(), UNITS, utility="gradient"),
     "redo": cbopt.redo(optax.adam(0.01), UNITS, key=KEY, threshold=0.7, replace_every=4),
     "shrink": cbopt.shrink_and_perturb(cbopt.sgd(0.1), key=KEY, shrink=0.9, noise_std=0.1),
@@ -87,7 +88,8 @@ def test_whole_training_under_jit(shape, specs):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
-    ("name", "route"), [("default", "update"), *((n, "step") for n in METHODS)]
+    ("name", "route"),
+    [("default", "update"), ("patched", "update"), *((n, "step") for n in METHODS)],
 )
 def test_split_units_under_jit(name, route, kind):
     tx, mesh = METHODS[name], make_mesh((2, 4), kind)
@@ -167,7 +169,7 @@ def test_data_parallel_under_shard_map():
 
 
 def test_statistics_that_were_not_merged_are_refused():
-    with pytest.raises(ValueError, match="would replace different units.*psum"):
+    with pytest.raises(ValueError, match=r"would replace different units.*psum"):
         data_parallel(method(), lambda stats: stats)(PARAMS, method().init(PARAMS), BATCHES[0])
 
 

@@ -1,17 +1,17 @@
 """A small network, and loops that drive a transformation on it."""
 
+import functools
 import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 import cbopt
 from cbopt import Axis, Units
+from tests.contract import ROUTES
 
 KEY = jax.random.key(0)
-ROUTES = ("update", "step")
 
 
 def mlp(widths=(5, 8, 8, 3), seed=0):
@@ -52,12 +52,7 @@ def random_activations(params, rng, batch=4):
 
 def stepper(tx, route="step"):
     """A jitted `(params, state, grads, **extra) -> (params, state)`."""
-
-    def by_update(params, state, grads, **extra):
-        updates, state = tx.update(grads, state, params, **extra)
-        return optax.apply_updates(params, updates), state
-
-    return jax.jit(by_update if route == "update" else lambda *a, **k: cbopt.step(tx, *a, **k))
+    return jax.jit(functools.partial(ROUTES[route], tx))
 
 
 def train(tx, params, steps, state=None, route="step"):

@@ -253,3 +253,15 @@ def test_own_state_grows_with_units_and_not_with_weights():
         )
 
     assert own_size((5, 8, 3)) == own_size((500, 8, 300))
+
+
+@pytest.mark.parametrize("options", [{}, {"replacement_rate": 0.5, "max_replacements": 1}])
+def test_update_equals_step_for_a_stateless_optimizer(options):
+    """With one unit a round and no state to mend, `update` patches single slices."""
+    tx = eager(cbopt.sgd(0.05), UNITS, **options)
+    by_update, by_step = (train(tx, PARAMS, 40, route=route) for route in ROUTES)
+    masks = by_step[2]
+    assert (masks["h0"].any(1) & masks["h1"].any(1)).sum() > 10  # slices cross in w1
+    chex.assert_trees_all_equal(by_update[2], masks)
+    chex.assert_trees_all_close(by_update[:2], by_step[:2], atol=1e-5, rtol=1e-4)
+    chex.assert_trees_all_equal(*(jax.tree.map(jnp.sign, run[0]) for run in (by_update, by_step)))

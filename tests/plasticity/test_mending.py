@@ -20,7 +20,8 @@ UNIT = 2
 SILENT = {"h0": jnp.ones((1, 6)).at[0, UNIT].set(0)}
 QUICK = re.compile(
     r"cbopt\.(adam, amsgrad|adan|adafactor|muon|lbfgs|l2_init)|optax\.(chain|partition|masked|"
-    r"inject_hyperparams|apply_if_finite|amsgrad|sm3|adafactor, factored|contrib\.(muon|schedule_free))"
+    r"inject_hyperparams|apply_if_finite|amsgrad|sm3|adafactor, factored|"
+    r"contrib\.(muon|schedule_free))"
 )
 
 
@@ -90,7 +91,7 @@ def test_the_old_unit_does_not_move_the_new_one(name):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_state_that_cannot_be_mended_is_refused_with_a_remedy(name):
-    with pytest.raises(ValueError, match="cannot mend it. Pass moments='keep'"):
+    with pytest.raises(ValueError, match=r"cannot mend it\. Pass moments='keep'"):
         eager(OPTIMIZERS[name](), UNITS).init(PARAMS)
 
 

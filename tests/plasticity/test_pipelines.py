@@ -115,7 +115,7 @@ def test_repeat_reset_copies_the_replaced_entries_and_no_others():
     expected = {k: np.where(drawn[k] | zeroed[k], params[k], target[k]) for k in params}
     repeated = jax.jit(lambda *args: cbopt.repeat_reset(*args, UNITS))(target, params, state)
     chex.assert_trees_all_equal(repeated, expected)
-    with pytest.raises(ValueError, match="No leaf of the tree.*critic/w0"):
+    with pytest.raises(ValueError, match=r"No leaf of the tree.*critic/w0"):
         cbopt.repeat_reset({"critic": target}, params, state, UNITS)
     with pytest.raises(ValueError, match="same model"):
         cbopt.repeat_reset({"w0": jnp.ones(2)}, params, state, UNITS)

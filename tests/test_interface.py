@@ -1,0 +1,56 @@
+"""The public names and their signatures. Released programs rely on them: add, but never remove."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import cbopt
+import cbopt.linen
+
+HERE = Path(__file__).resolve().parent
+
+
+def exported(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from exported(value)
+        else:
+            yield f"{module.__name__}.{name}", value
+
+
+PUBLIC = dict([*exported(cbopt), *exported(cbopt.linen)])
+
+
+def describe(name, function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return f"{name}{signature.replace(parameters=bare, return_annotation=signature.empty)}"
+
+
+def interface():
+    for name, value in PUBLIC.items():
+        # Only find_units makes a FoundUnits, and the rest of a TrainState is flax's.
+        if value is cbopt.FoundUnits:
+            yield describe(f"{name}.without", value.without)
+        elif value is cbopt.linen.TrainState:
+            yield describe(f"{name}.apply_gradients", value.apply_gradients)
+        else:
+            yield describe(name, value)
+
+
+def test_names_and_signatures():
+    assert list(interface()) == (HERE / "interface.txt").read_text().splitlines()
+
+
+def test_every_name_is_documented():
+    page = (HERE.parent / "docs/interface.md").read_text()
+    assert [name for name in PUBLIC if f"`{name.removeprefix('cbopt.')}`" not in page] == []
+    assert [name for name, value in PUBLIC.items() if not value.__doc__] == []
+
+
+def test_import_loads_no_optional_library():
+    heavy = "{'equinox', 'flax', 'matplotlib', 'orbax'}"
+    code = f"import sys, cbopt; print(sorted({heavy} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
