@@ -21,6 +21,13 @@ def mirror(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:
     )
 
 
+def is_placeholder(params: PyTree) -> bool:
+    """Whether `params` is the childless node that `optax.tree_map_params` passes to `init`."""
+    structure = jax.tree.structure(params)
+    is_childless = structure.num_nodes == 1 and structure.num_leaves == 0
+    return is_childless and not isinstance(params, Mapping | list | tuple | None)
+
+
 def trainable(leaves: Mapping[str, Any]) -> dict[str, jax.Array]:
     """The leaves that an optimizer moves: floating point, and not empty."""
     arrays = {}

@@ -34,8 +34,10 @@ def optimizer(
     slot_names = [name for name in rule.state._fields if name != "count"]
 
     def init(params: PyTree) -> optax.OptState:
+        if trees.is_placeholder(params):
+            return _outline(rule, params)
         moving = trees.trainable(leaves_by_path(params))
-        if moving:  # optax.tree_map_params calls `init` on a placeholder without leaves.
+        if moving:
             rule.check_params(params)
             trees.masked_paths(mask, params, moving)
             _clip_state(clip, trees.mirror(params, moving))
@@ -48,8 +50,7 @@ def optimizer(
         def field(name: str) -> PyTree:
             if name in rule.reduced:
                 return fields[name] or None
-            is_used = fields[name] or not moving
-            return trees.mirror(params, fields[name]) if is_used else None
+            return trees.mirror(params, fields[name]) if fields[name] else None
 
         return rule.state(jnp.zeros((), jnp.int32), *map(field, slot_names))
 
@@ -108,6 +109,13 @@ def optimizer(
         return replace_leaves(params, new), state
 
     return stepping.transformation(init, update, tuned_step)
+
+
+def _outline(rule: Rule, placeholder: PyTree) -> optax.OptState:
+    """A state with `placeholder` in each field that mirrors the parameters."""
+    used = rule.slots("", (2,)) | rule.slots("", (2,) * 8)  # Some rules go by rank.
+    fields = {name: placeholder if name in used else None for name in rule.state._fields}
+    return rule.state(**fields | dict.fromkeys(("count", *rule.reduced), 0))
 
 
 def _scalar(name: str, value: Any, count: jax.Array, dtype: jnp.dtype) -> Any:

@@ -58,6 +58,7 @@ def continual_backprop(
     Warning:
         Put this last in an `optax.chain`. A transformation after it would scale or clip the
         resets along with the updates, and so corrupt them. Put such steps into `inner`.
+        Under `pmap` or `shard_map`, `psum` the statistics so that all replicas choose alike.
 
     Args:
         inner: any optax optimizer.

@@ -84,7 +84,7 @@ def selected(mask: trees.Mask | None, params: PyTree) -> Tensors:
 def wrap(
     method: str,
     inner: optax.GradientTransformationExtraArgs,
-    state_type: type,
+    state_type: Any,
     init: Callable[[PyTree], Any],
     edit: Callable[..., tuple[Tensors, Any]],
     keywords: tuple[str, ...] = (),
@@ -94,6 +94,12 @@ def wrap(
     The state has a field `inner_state`, which `edit` sees after the inner step. `keywords` are
     the extra arguments that go to `edit`; the others go to `inner`.
     """
+
+    def init_or_outline(params: PyTree) -> Any:
+        if not trees.is_placeholder(params):
+            return init(params)
+        own_fields = dict.fromkeys(state_type._fields, 0)  # None of them mirrors the parameters.
+        return state_type(**own_fields | {"inner_state": inner.init(params)})
 
     def advance(
         additive: bool, params: PyTree, state: Any, grads: PyTree, extra: Mapping[str, Any]
@@ -121,7 +127,7 @@ def wrap(
     def tuned_step(params: PyTree, state: Any, grads: PyTree, **extra: Any) -> Any:
         return advance(False, params, state, grads, extra)
 
-    return stepping.transformation(init, update, tuned_step)
+    return stepping.transformation(init_or_outline, update, tuned_step)
 
 
 def is_float(leaf: Any) -> bool:

@@ -124,8 +124,9 @@ def _span(name: str, axis: Axis, leaves: Mapping[str, Any]) -> Span:
     if axis.path not in leaves:
         raise ValueError(
             f"Group {name!r}: the parameters have no leaf {axis.path!r}. The nearest paths are "
-            f"{nearest(axis.path, leaves)}. A leaf that is None, or hidden by optax.masked or "
-            "optax.partition, does not count: put masks inside the inner optimizer."
+            f"{nearest(axis.path, leaves)}. The optimizer, and the first argument of find_units' "
+            "and observe's function, must be the same tree. If the tensor is not trained, drop the "
+            "group. If optax.masked or optax.partition hides it, put that in the inner optimizer."
         )
     leaf = leaves[axis.path]
     where = f"Group {name!r}: {axis.path!r}"

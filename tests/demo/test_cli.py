@@ -107,7 +107,8 @@ def test_a_bad_option_gets_one_line(options, message, capsys, tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_continual_backprop_keeps_learning_permuted_fashion_mnist(tmp_path):
-    assert demo("permuted", "--data", FASHION_MNIST, "--out", tmp_path) == 0
+    # Rounding differs between CPUs and training magnifies it, so three seeds would be too few.
+    assert demo("permuted", "--data", FASHION_MNIST, "--seeds", 6, "--out", tmp_path) == 0
     plain, cured = numbers(tmp_path / "permuted.json").values()
     assert plain["metric"][:, -5:].mean() < plain["metric"][:, :5].mean() - 2
     assert cured["metric"][:, -5:].mean() >= plain["metric"][:, -5:].mean() + 1.5

@@ -117,10 +117,19 @@ def test_clip_takes_the_global_norm_in_float32():
     assert [x.tolist() for x in tx.update(grads, tx.init(grads))[0]] == [[-3], [-4], [0, 0]]
 
 
-def test_tree_map_params_finds_the_moments():
-    tx = cbopt.adam(0.1)
-    state = optax.tree_map_params(tx, jnp.ones_like, tx.init(layer()))
-    assert state.count == 0 and state.mu["bias"][0] == state.nu["kernel"][0, 0] == 1
+@each_rule
+def test_tree_map_params_finds_what_mirrors_the_parameters(make):
+    tx, params = make(0.1), layer()
+    state = optax.tree_map_params(tx, jnp.ones_like, tx.init(params))
+    shapes = [leaf.shape for leaf in params.values()]
+    assert all((leaf == (leaf.shape in shapes)).all() for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("make", [cbopt.adamw, cbopt.rmsprop, cbopt.sgd])
+def test_tree_map_params_takes_a_tree_of_specs(make):
+    tx, specs = make(0.1), {"kernel": "split", "bias": "whole"}
+    mapped = optax.tree_map_params(tx, lambda _, spec: spec, tx.init(layer()), specs)
+    assert mapped[1:] == tuple(None if field is None else specs for field in tx.init(layer())[1:])
 
 
 def numeric_arguments(make):

@@ -69,3 +69,14 @@ def test_other_leaves_are_left_alone(name):
     new, state = step(*step(params, tx.init(params), grads), grads)
     chex.assert_trees_all_equal(new["others"], others)
     assert all(leaf.size for leaf in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_tree_map_params_gives_shardings_for_the_state(name):
+    tx, specs = build(name), {path: jax.P(path) for path in PARAMS}
+    state = tx.init(PARAMS)
+    mapped = optax.tree_map_params(
+        tx, lambda _, spec: spec, state, specs, transform_non_params=lambda _: jax.P()
+    )
+    assert mapped.inner_state.mu == mapped.inner_state.nu == specs
+    assert jax.tree.structure(jax.tree.broadcast(mapped, state)) == jax.tree.structure(state)

@@ -90,6 +90,19 @@ def test_unsafe_units_are_left_out(name):
     assert reason in found.left_out["a"]
 
 
+@pytest.mark.parametrize(
+    "reader",
+    [lambda p: p["b"] * X, lambda p: p["b"] + p["c"] * X, lambda p: p["b"] + p["c"] @ p["d"]],
+)
+def test_an_altered_weight_is_listed_with_its_reason(reader):
+    def fn(p, x):
+        return relu(x @ p["a"]) @ reader(p), relu(x @ p["y"]) @ p["z"]
+
+    found = cbopt.find_units(fn, squares("abcdyz"), X)
+    assert list(found) == ["y"]
+    assert "altered" in found.left_out["a"] and "a mask, noise" in found.left_out["b"]
+
+
 def test_a_stack_whose_layers_feed_each_other_is_left_out():
     def fn(p, x):
         for w in p["a"]:
@@ -189,6 +202,8 @@ def test_the_result_drives_continual_backprop(found):
         ((squares("ab"), mlp, X), "a function and then its parameters"),
         ((lambda p, x: x, {"n": 3}, X), "no array of floats"),
         ((lambda p, x: mlp(squares("ab"), x), squares("ab"), X), "not from a closure"),
+        ((lambda x: mlp(squares("ab"), x), X), "lambda m, x: m"),
+        ((lambda p, x: mlp({k: w * x for k, w in p.items()}, x), squares("ab"), X), "by a mask"),
         ((lambda p, x: x @ p["a"], squares("a"), X), "because it reaches an output:\n  a"),
     ],
 )

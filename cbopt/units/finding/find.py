@@ -126,6 +126,11 @@ def _nothing_found(wiring: Wiring, left_out: dict[str, str]) -> str:
             "find_units found no units, because its second argument holds no array of floats "
             "(for NNX, no nnx.Param). Call it as find_units(fn, params, *inputs)."
         )
+    if list(wiring.shapes) == [""]:
+        return (
+            "find_units found no units in its second argument, which is a single array. For a "
+            "model that holds its parameters, call find_units(lambda m, x: m(x), model, x)."
+        )
     if not left_out:
         return (
             "find_units found no units, because the function uses none of its first argument in a "
@@ -134,7 +139,7 @@ def _nothing_found(wiring: Wiring, left_out: dict[str, str]) -> str:
         )
     return (
         f"find_units found no units that are safe to replace.\n\n{list_reasons(left_out)}\n\n"
-        "Pass a function that returns only the model's prediction, without hidden features or "
-        "penalties on the weights, and keep batch statistics out of the parameters. Or declare "
-        "the units by hand with cbopt.Units."
+        "Find the units on a version of the function without these obstacles, or declare them by "
+        "hand with cbopt.Units. It should return only the model's prediction, without hidden "
+        "features or penalties, and take batch statistics apart from the parameters."
     )

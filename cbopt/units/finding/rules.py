@@ -19,6 +19,8 @@ from cbopt.units.program.jaxprs import shape
 Rule = Callable[[Wiring, JaxprEqn, list[Flow]], list[Flow]]
 
 RESIDUAL = "it is a residual stream or recurrent state: what it feeds is merged back into it"
+_ALTERED = "is combined with data or another weight, as by a mask, noise or a merged adapter"
+_FOREIGN_READER = "it is read by a matrix that is not among the parameters, or by an altered one"
 
 
 def opaque(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
@@ -222,6 +224,11 @@ def product(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
     weights = [position for position, flow in enumerate(flows) if flow.is_weight]
     if len(weights) == 1 and (axes := contraction(eqn, weights[0])):
         return [_layer(wiring, axes, weight=flows[weights[0]], data=flows[1 - weights[0]])]
+    # Whatever parameters get here were probably meant as a layer, so the user is told of them.
+    for flow in flows:
+        if len(weights) != 1:
+            wiring.lose_views(flow, _ALTERED)
+        wiring.unread.update(view.path for view in flow.views)
     if weights or eqn.primitive.name != "dot_general":
         return opaque(wiring, eqn, flows)
     return [_data_product(wiring, eqn, flows)]
@@ -261,13 +268,12 @@ def _data_product(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> Flow:
     """As in attention: wires that are summed against wires become one unit, a head."""
     moved = []
     for position, flow in enumerate(flows):
-        wiring.lose_views(flow, "is multiplied with data before a matrix product")
         axes, other = contraction(eqn, position), flows[1 - position]
         assert axes is not None  # Either operand of a dot_general can be the weight.
         wires = None if flow.wires is None or flow.pooled else axes.weight_to_result(flow.wires)
         if wires is None and flow.wires is not None:
             if flow.pooled or other.wires is None:
-                wiring.refuse(flow, "it is read by a matrix that is not among the parameters")
+                wiring.refuse(flow, _FOREIGN_READER)
             else:
                 heads = flow.wires.max(axes.summed, keepdims=True)
                 wiring.join(flow.wires, heads)
