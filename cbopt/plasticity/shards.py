@@ -101,7 +101,7 @@ def find_shards(weights: Mapping[str, Any], param_specs: PyTree = None) -> dict[
                 f"param_specs has no PartitionSpec at {path!r}. Give it the structure of the "
                 "parameters, with a PartitionSpec at every leaf."
             )
-        shape = jnp.shape(weight)
+        shape = getattr(weight, "shape", ())  # an Equinox model also holds functions
         entries = [*specs.get(path, ()), *[None] * len(shape)][: len(shape)]
         split = tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries)
         shards[path] = Shard(shape, split)

@@ -35,9 +35,8 @@ def test_continual_backprop_keeps_learning_the_regression(tmp_path, capsys):
     assert (tmp_path / "regression.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    "problem", ["permuted", pytest.param("regression", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", ["permuted", "regression"])
 def test_every_method_runs_and_makes_a_difference(problem, tmp_path):
     rng = np.random.default_rng(0)
     np.savez(tmp_path / "d.npz", x_train=rng.random((64, 3, 3)), y_train=rng.integers(0, 3, 64))

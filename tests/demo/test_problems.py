@@ -16,15 +16,14 @@ def test_one_slow_bit_flips_between_tasks():
     assert x[:, :, 15:].mean() == pytest.approx(0.5, abs=0.02)
 
 
-@pytest.mark.parametrize(
-    ("target", "needed"), [("paper", {1: 14, -1: 14}), ("code", {1: 14, -1: 16})]
-)
+@pytest.mark.parametrize(("target", "needed"), [("paper", (14, 15)), ("code", (14, 17))])
 def test_a_target_unit_fires_when_enough_bits_match_its_signs(target, needed):
     signs = np.asarray(jax.random.rademacher(KEY, (23, 100)))
     x = np.random.default_rng(0).integers(0, 2, (500, 20))
     matches = ((2 * x - 1)[:, :, None] == signs[:20]).sum(1)
     # In the paper the bias is a 21st input that is always on, and 15 of the 21 must match.
-    fires = matches >= np.where(signs[20] > 0, needed[1], needed[-1] + (target == "paper"))
+    # In the authors' code a unit with a negative bias needs two more.
+    fires = matches >= np.where(signs[20] > 0, *needed)
     found = Regression(500, 5, "one", target).targets(KEY, jnp.asarray(x, jnp.float32))
     np.testing.assert_array_equal(found, fires @ signs[21] + signs[22, 0])
 

@@ -12,8 +12,8 @@ _ADAM = optax.adam(LR)
 _LABELS = {"w0": "a", "b0": "b", "w1": "b", "b1": "a"}
 # Parts of optimizers, and wrappers, which need arguments of their own.
 _NOT_OPTIMIZERS = re.compile(
-    r"scale.*|.*clip.*|add_.*|apply_.*|centralize|.*chain|conditionally_.*|differentially_.*|ema|"
-    r"flatten|freeze|identity|inject_.*|keep_.*|lookahead|masked|measure_.*|mechanize|"
+    r"_.*|scale.*|.*clip.*|add_.*|apply_.*|centralize|.*chain|conditionally_.*|differentially_.*|"
+    r"ema|flatten|freeze|identity|inject_.*|keep_.*|lookahead|masked|measure_.*|mechanize|"
     r"multi_transform|normalize.*|partition|reduce_on_plateau|sam|schedule_free|selective_.*|"
     r"set_to_zero|snapshot|split_.*|stateless.*|trace|with_.*|zero_nans|dpsgd"
 )

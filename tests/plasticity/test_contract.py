@@ -15,36 +15,30 @@ from tests.plasticity.networks import KEY, mlp
 
 PARAMS, UNITS = mlp((4, 6, 3))
 HIDDEN = jnp.arange(12.0).reshape(2, 6)
-COMPILES_MUCH = (contract.check_wrappers, contract.check_train_state)
+# One method for each mechanism is quick; the others share the first one's.
+QUICK = ("continual_backprop", "l2_init")
+each_method = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in METHODS]
+)
 
 
 def build(name, units=UNITS):
     return METHODS[name](cbopt.adam(0.01), units)
 
 
-@pytest.mark.parametrize(
-    ("name", "check"),
-    [
-        pytest.param(
-            name,
-            check,
-            marks=[pytest.mark.slow] * (check in COMPILES_MUCH and name != "continual_backprop"),
-        )
-        for name in METHODS
-        for check in contract.CHECKS
-    ],
-)
+@each_method
+@pytest.mark.parametrize("check", contract.CHECKS)
 def test_contract(name, check):
     check(build(name), PARAMS, activations={"h0": HIDDEN})
 
 
-@pytest.mark.parametrize("name", METHODS)
+@each_method
 def test_bfloat16_resumes_bit_for_bit(name):
     params = optax.tree.cast(PARAMS, jnp.bfloat16)
     contract.check_checkpoint(build(name), params, activations={"h0": HIDDEN})
 
 
-@pytest.mark.parametrize("name", METHODS)
+@each_method
 def test_nnx(name):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(4, 6, rngs=rngs), nnx.relu, nnx.Linear(6, 3, rngs=rngs))
@@ -52,14 +46,14 @@ def test_nnx(name):
     contract.check_nnx(build(name, units), model, activations=dict.fromkeys(units, HIDDEN))
 
 
-@pytest.mark.parametrize("name", METHODS)
+@each_method
 def test_equinox(name):
     model = eqx.nn.MLP(4, 3, 6, 1, key=KEY)
     units = cbopt.find_units(lambda model, x: model(x), model, jnp.ones(4))
     contract.check_equinox(build(name, units), model, activations=dict.fromkeys(units, HIDDEN))
 
 
-@pytest.mark.parametrize("name", METHODS)
+@each_method
 def test_other_leaves_are_left_alone(name):
     others = {"frozen": jnp.full((2, 2), 9.0), "index": jnp.arange(3), "empty": jnp.zeros((0, 2))}
     params = PARAMS | {"others": others}
@@ -71,7 +65,7 @@ def test_other_leaves_are_left_alone(name):
     assert all(leaf.size for leaf in jax.tree.leaves(state))
 
 
-@pytest.mark.parametrize("name", METHODS)
+@each_method
 def test_tree_map_params_gives_shardings_for_the_state(name):
     tx, specs = build(name), {path: jax.P(path) for path in PARAMS}
     state = tx.init(PARAMS)

@@ -8,14 +8,20 @@ from pathlib import Path
 
 import chex
 import numpy as np
+import pytest
 
 from tests.plasticity.sharded_training import REPLICATED, make_mesh, method, train_on_mesh
 
 ROOT = Path(__file__).parents[2]
+QUICK = "whole_training or data_parallel or not_merged"
 
 
-def test_eight_devices():
-    command = [sys.executable, "-m", "pytest", "-q", "tests/plasticity/eight_devices.py"]
+@pytest.mark.parametrize(
+    "selection", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.slow)]
+)
+def test_eight_devices(selection):
+    checks = "tests/plasticity/eight_devices.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-k", selection, checks]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
