@@ -41,13 +41,13 @@ AGENT = Agent()
 
 
 def physics(key, task):
-    """Each task has its own pole and gravity, and the controls swap sides."""
-    length, gravity = 2 ** jax.random.uniform(jax.random.fold_in(key, task), (2,), minval=-1)
+    """Each task has its own pole, gravity and motor, from half to twice the usual."""
+    length, gravity, force = 2 ** jax.random.uniform(jax.random.fold_in(key, task), (3,), minval=-1)
     return DEFAULT_PHYSICS.replace(
         length=0.5 * length,
         polemass_length=0.05 * length,
         gravity=9.8 * gravity,
-        force_mag=jnp.where(task % 2, -10.0, 10.0),
+        force_mag=10.0 * force,
     )
 
 
