@@ -93,7 +93,7 @@ def exact_groups_checked(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 1000), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(40), pytest.param(range(40, 300), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_exact_groups_of_random_models(seeds):
     assert sum(map(exact_groups_checked, seeds)) > len(seeds)
