@@ -23,8 +23,8 @@ def mirror(tree: PyTree, leaves: Mapping[str, Any]) -> PyTree:
 
 def is_placeholder(params: PyTree) -> bool:
     """Whether `params` is the childless node that `optax.tree_map_params` passes to `init`."""
-    structure = jax.tree.structure(params)
-    is_childless = structure.num_nodes == 1 and structure.num_leaves == 0
+    leaves, structure = jax.tree.flatten(params)
+    is_childless = not leaves and jax.tree_util.treedef_is_leaf(structure)
     return is_childless and not isinstance(params, Mapping | list | tuple | None)
 
 
