@@ -15,8 +15,8 @@ demo: .venv-demo/installed  ## The demo. Options go in ARGS.
 test: $(VENV)/installed  ## The tests, the docstring examples and the manual's code.
 	$(PYTEST) --doctest-modules cbopt tests
 
-slow: $(VENV)/installed  ## Long sweeps, installs, the notebooks, and Fashion-MNIST.
-	$(PYTEST) -m slow
+slow: $(VENV)/installed  ## Long checks, installs and notebooks. TESTS picks some files.
+	$(PYTEST) -m slow $(TESTS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

@@ -31,8 +31,15 @@ def test_links(path):
     assert [target for target in targets if not (path.parent / target).exists()] == []
 
 
-@by_name(sorted(ROOT.glob("examples/*.py")))
-def test_examples(path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(path.name, marks=[pytest.mark.slow] * (path.stem in ("bdh", "ppo")))
+        for path in sorted(ROOT.glob("examples/*.py"))
+    ],
+)
+def test_examples(name, monkeypatch, capsys):
+    path = ROOT / "examples" / name
     if "import gymnax" in path.read_text() and not importlib.util.find_spec("gymnax"):
         pytest.skip("gymnax is not installed; it does not accept the newest JAX")
     monkeypatch.setattr(sys, "argv", [path.name, "--steps", "3"])

@@ -53,6 +53,7 @@ def test_every_method_runs_and_makes_a_difference(problem, tmp_path):
     assert len({curves["weight_magnitude"][0, -1] for curves in results.values()}) == len(labels)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_numbers(tmp_path, capsys):
     options = ["--seeds", "2", "--tasks", "8", "--examples", "2000"]
     options += ["--methods", "continual_backprop:replacement_rate=0.001", "backprop"]

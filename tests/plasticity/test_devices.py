@@ -27,6 +27,7 @@ def test_eight_devices(selection):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_device(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

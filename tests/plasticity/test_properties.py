@@ -93,7 +93,7 @@ def check(wiring, rate, maturity, every, cap):
             np.testing.assert_array_equal(state.groups[name].budget, owed[name])
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_random_wirings(examples):
     @hypothesis.settings(max_examples=examples, derandomize=True, deadline=None, database=None)
     @hypothesis.given(

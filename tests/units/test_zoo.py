@@ -36,6 +36,7 @@ def test_fresh_weights_do_not_reach_the_output(name):
         assert leak > 1e-3 if group in found.inexact else leak == 0, group
 
 
+@pytest.mark.slow
 def test_observing_changes_neither_loss_nor_gradients(name):
     case, found = ZOO[name](), found_in(name)
 
