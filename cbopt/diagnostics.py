@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from cbopt.meshes import replicated
 from cbopt.paths import PyTree, leaves_by_path
 from cbopt.plasticity.reporting import group_reports
-from cbopt.plasticity.shards import replicated
 from cbopt.trees import trainable
 from cbopt.units.stats import ActivationStats, activation_stats
 from cbopt.validation import FRACTION, check

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from cbopt.meshes import replicated
 from cbopt.paths import PyTree, leaves_by_path
 from cbopt.plasticity import fresh, noise
 from cbopt.plasticity.guards import tick, when
 from cbopt.plasticity.mending import Region, check_moments
 from cbopt.plasticity.rewriting import Reset, rewrite
-from cbopt.plasticity.shards import find_shards, replicated
+from cbopt.plasticity.shards import find_shards
 from cbopt.plasticity.state_map import find_slots
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
 from cbopt.trees import Mask

@@ -8,15 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from cbopt.meshes import replicated
 from cbopt.paths import PyTree, leaves_by_path
-
-
-def replicated(x: jax.Array) -> jax.Array:
-    """`x` on every device of an Explicit mesh, where sorting needs that. Otherwise `x`."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return x
-    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
 def put(mask: Any, new: Any, old: jax.Array) -> jax.Array:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, PartitionSpec
 
+from cbopt.meshes import replicated
 from cbopt.units.layout import Group, Span
 from cbopt.units.program import grids
 from cbopt.units.program.grids import Grid
@@ -60,7 +60,7 @@ def measure(
     kept = sorted(grids.varying(mark.units))
     examples = [axis for axis in range(h.ndim) if axis not in features and axis not in kept]
     where = None if mask is None else _aligned(mask, h.shape, examples, mark.group)
-    sums = jax.tree.map(_replicated, feature_sums(h, kept, where))
+    sums = jax.tree.map(replicated, feature_sums(h, kept, where))
     return Tap(sums, Mark(mark.group, mark.units.squeeze()), origin)
 
 
@@ -79,14 +79,6 @@ def _aligned(mask: jax.Array, shape: tuple[int, ...], examples: list[int], name:
             "needs none, such as one after pooling."
         )
     return mask.reshape([n if axis in covered else 1 for axis, n in enumerate(shape)])
-
-
-def _replicated(x: jax.Array) -> jax.Array:
-    """On an explicit mesh, the vector whole, so that it can be indexed and pooled with others."""
-    sharding = jax.typeof(x).sharding
-    if AxisType.Explicit not in sharding.mesh.axis_types or not any(sharding.spec):
-        return x
-    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
 def pool(group: Group, taps: Sequence[Tap]) -> ActivationStats:
