@@ -15,7 +15,7 @@ from cbopt.plasticity.guards import tick, when
 from cbopt.plasticity.mending import check_moments
 from cbopt.plasticity.patches import Patcher
 from cbopt.plasticity.readings import checked_stats
-from cbopt.plasticity.shards import Shard, find_shards, varying_axes
+from cbopt.plasticity.shards import Shard, find_shards, vary_like, varying_axes
 from cbopt.plasticity.spans import unit_magnitudes
 from cbopt.plasticity.state_map import find_slots
 from cbopt.plasticity.tracking import Measure, Tracker
@@ -123,6 +123,8 @@ def replace_units(
             return GroupState(age, utility, signals, chooser.initial_budget(group), _counter())
 
         records = {name: record(group) for name, group in groups.items()}
+        # Where `shard_map` gives each device its own run, ages and budgets will differ too.
+        records = vary_like(records, (records, seed))
         sources = fresh_weights.remember(
             _drawn(groups), weights, None if fresh is None else leaves_by_path(fresh)
         )

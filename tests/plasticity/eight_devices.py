@@ -173,14 +173,15 @@ def test_statistics_that_were_not_merged_are_refused():
         data_parallel(method(), lambda stats: stats)(PARAMS, method().init(PARAMS), BATCHES[0])
 
 
-def test_a_run_of_its_own_on_each_device():
+@pytest.mark.parametrize("each", [jax.vmap, lambda one: functools.partial(jax.lax.map, one)])
+def test_a_run_of_its_own_on_each_device(each):
     def one(seed):
         tx = eager(optax.adam(0.01), UNITS, key=jax.random.key(seed))
         params = jax.tree.map(lambda x: x * (1 + seed), PARAMS)
         return run(stepper(tx), params, tx.init(params))[0]
 
     seeds, mesh = jnp.arange(8), make_mesh((8, 1))
-    split = jax.shard_map(jax.vmap(one), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    split = jax.shard_map(each(one), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     expected = jax.device_get(jax.jit(jax.vmap(one))(seeds))
     chex.assert_trees_all_close(jax.device_get(jax.jit(split)(seeds)), expected, atol=1e-5)
 
