@@ -1,6 +1,7 @@
 """Continual backprop and single-pass optimizers for JAX, as optax transformations."""
 
 from cbopt import diagnostics, fused, schedules
+from cbopt._core.stepping import step
 from cbopt.clipping import clip_by_tensor_norm
 from cbopt.kernels import cpu_kernels
 from cbopt.optimizers.adafactor import adafactor
@@ -22,7 +23,6 @@ from cbopt.plasticity.repeating import repeat_reset
 from cbopt.plasticity.reporting import report
 from cbopt.plasticity.selective_reinit import selective_reinit
 from cbopt.plasticity.shrink_and_perturb import shrink_and_perturb
-from cbopt.stepping import step
 from cbopt.units.declare import Axis, Units
 from cbopt.units.finding.find import find_units
 from cbopt.units.finding.result import FoundUnits

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbopt.paths import PyTree
-from cbopt.validation import POSITIVE, check
+from cbopt._core.paths import PyTree
+from cbopt._core.validation import POSITIVE, check
 
 
 def clip_by_tensor_norm(max_norm: float | jax.Array) -> optax.GradientTransformationExtraArgs:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from cbopt.meshes import replicated
-from cbopt.paths import PyTree, leaves_by_path
+from cbopt._core.meshes import replicated
+from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.trees import trainable
+from cbopt._core.validation import FRACTION, check
 from cbopt.plasticity.reporting import group_reports
-from cbopt.trees import trainable
 from cbopt.units.stats import ActivationStats, activation_stats
-from cbopt.validation import FRACTION, check
 
 __all__ = [
     "dead_share",

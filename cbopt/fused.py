@@ -11,6 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbopt._core.validation import (
+    DECAY,
+    FRACTION,
+    NONNEGATIVE,
+    POSITIVE,
+    check,
+    check_flag,
+    is_traced,
+)
 from cbopt.optimizers.adagrad import ADAGRAD
 from cbopt.optimizers.adagrad import Coefficients as AdaGradCoefficients
 from cbopt.optimizers.adam import ADAM
@@ -20,7 +29,6 @@ from cbopt.optimizers.lamb import direction
 from cbopt.optimizers.rule import Scalar, leaf_step
 from cbopt.optimizers.sgd import WITH_MOMENTUM
 from cbopt.optimizers.sgd import Coefficients as SGDCoefficients
-from cbopt.validation import DECAY, FRACTION, NONNEGATIVE, POSITIVE, check, check_flag, is_traced
 
 __all__ = ["adagrad_step", "adamw_step", "lamb_step", "multi_tensor_adamw", "sgd_step"]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.validation import NONNEGATIVE, POSITIVE, check, check_choice, check_schedule
+from cbopt._core.validation import NONNEGATIVE, POSITIVE, check, check_choice, check_schedule
 
 __all__ = ["combine", "lr_coupled", "noam", "periodic_cosine"]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 import cbopt
-from cbopt import stepping
+from cbopt._core import stepping
 
 ONE = jnp.ones(())
 

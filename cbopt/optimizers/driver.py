@@ -11,9 +11,10 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from cbopt import kernels, stepping, trees, validation
+from cbopt import kernels
+from cbopt._core import stepping, trees, validation
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots, leaf_step, leaf_update, working_dtype
-from cbopt.paths import PyTree, leaves_by_path, replace_leaves
 
 
 def optimizer(

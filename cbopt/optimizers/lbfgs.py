@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbopt import trees
-from cbopt.optimizers.rule import Scalar, working_dtype
-from cbopt.paths import PyTree, leaves_by_path, replace_leaves
-from cbopt.validation import (
+from cbopt._core import trees
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt._core.validation import (
     NONNEGATIVE,
     POSITIVE,
     check,
@@ -19,6 +18,7 @@ from cbopt.validation import (
     check_schedule,
     check_static_int,
 )
+from cbopt.optimizers.rule import Scalar, working_dtype
 
 Vector = dict[str, jax.Array]
 """All trainable parameters as one vector, in pieces keyed by path."""

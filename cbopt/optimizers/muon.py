@@ -10,15 +10,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from cbopt.optimizers import patterns
-from cbopt.optimizers.adam import ADAM
-from cbopt.optimizers.driver import optimizer
-from cbopt.optimizers.numerics import add_scaled, norm
-from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots
-from cbopt.optimizers.sgd import WITH_MOMENTUM
-from cbopt.paths import PyTree, leaf_paths
-from cbopt.trees import Mask
-from cbopt.validation import (
+from cbopt._core.paths import PyTree, leaf_paths
+from cbopt._core.trees import Mask
+from cbopt._core.validation import (
     DECAY,
     FRACTION,
     NONNEGATIVE,
@@ -30,6 +24,12 @@ from cbopt.validation import (
     check_static_int,
     is_traced,
 )
+from cbopt.optimizers import patterns
+from cbopt.optimizers.adam import ADAM
+from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.numerics import add_scaled, norm
+from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots
+from cbopt.optimizers.sgd import WITH_MOMENTUM
 
 # Keller Jordan's quintic. It trades convergence for speed: singular values end near 1, not at 1.
 _QUINTIC = (3.4445, -4.775, 2.0315)

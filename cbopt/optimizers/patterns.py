@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from cbopt.paths import nearest
+from cbopt._core.paths import nearest
 
 Pattern = str | re.Pattern[str]
 """A glob that must match a whole path, or a compiled expression that must occur in it."""

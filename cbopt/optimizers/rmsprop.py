@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from cbopt.optimizers.driver import optimizer
-from cbopt.optimizers.numerics import add_scaled, sqrt
-from cbopt.optimizers.rule import Rule, Scalar, Slots, full_slots
-from cbopt.paths import PyTree
-from cbopt.trees import Mask
-from cbopt.validation import (
+from cbopt._core.paths import PyTree
+from cbopt._core.trees import Mask
+from cbopt._core.validation import (
     DECAY,
     FRACTION,
     POSITIVE,
     check,
     check_flag,
 )
+from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.numerics import add_scaled, sqrt
+from cbopt.optimizers.rule import Rule, Scalar, Slots, full_slots
 
 
 class RMSpropState(NamedTuple):

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.paths import PyTree, nearest
+from cbopt._core.paths import PyTree, nearest
+from cbopt._core.trees import Mask
+from cbopt._core.validation import POSITIVE, check, check_choice, check_static_int
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
-from cbopt.trees import Mask
-from cbopt.validation import POSITIVE, check, check_choice, check_static_int
 
 
 class ClipWeightsState(NamedTuple):

@@ -9,13 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.paths import PyTree
-from cbopt.plasticity import utilities
-from cbopt.plasticity.tracking import Tracker
-from cbopt.plasticity.unit_resets import GroupState, replace_units
-from cbopt.units.declare import Units
-from cbopt.units.layout import Group, check_units
-from cbopt.validation import (
+from cbopt._core.paths import PyTree
+from cbopt._core.validation import (
     DECAY,
     FRACTION,
     POSITIVE,
@@ -24,6 +19,11 @@ from cbopt.validation import (
     check_static_int,
     is_traced,
 )
+from cbopt.plasticity import utilities
+from cbopt.plasticity.tracking import Tracker
+from cbopt.plasticity.unit_resets import GroupState, replace_units
+from cbopt.units.declare import Units
+from cbopt.units.layout import Group, check_units
 
 Rate: TypeAlias = optax.ScalarOrSchedule
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cbopt.meshes import replicated
-from cbopt.paths import nearest
+from cbopt._core.meshes import replicated
+from cbopt._core.paths import nearest
 from cbopt.plasticity import noise
 from cbopt.plasticity.shards import Shard
 from cbopt.units.layout import Span

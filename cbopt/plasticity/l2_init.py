@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt import stepping, trees
-from cbopt.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt._core import stepping, trees
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt._core.validation import NONNEGATIVE, check
 from cbopt.plasticity.wrapper import check_call, checked_inner, selected
-from cbopt.validation import NONNEGATIVE, check
 
 
 class L2InitState(NamedTuple):

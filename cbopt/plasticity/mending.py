@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cbopt._core.validation import check_choice
 from cbopt.plasticity.shards import Shard, put
 from cbopt.plasticity.state_map import Slot
 from cbopt.plasticity.state_roles import Role
-from cbopt.validation import check_choice
 
 RESTARTED = (Role.ANCHOR, Role.FRESH, Role.HISTORY)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cbopt.meshes import replicated
+from cbopt._core.meshes import replicated
 from cbopt.units.layout import Group
 from cbopt.units.stats import ActivationStats, activation_stats
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.paths import PyTree
+from cbopt._core.paths import PyTree
+from cbopt._core.validation import DECAY, check
 from cbopt.plasticity import utilities
 from cbopt.plasticity.tracking import Tracker
 from cbopt.plasticity.unit_resets import GroupState, replace_units
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group
-from cbopt.validation import DECAY, check
 
 
 def redo(

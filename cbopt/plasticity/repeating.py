@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from cbopt.paths import PyTree, leaves_by_path, nearest, replace_leaves
+from cbopt._core.paths import PyTree, leaves_by_path, nearest, replace_leaves
 from cbopt.plasticity.reporting import report
 from cbopt.plasticity.shards import find_shards, put
 from cbopt.plasticity.spans import entry_mask

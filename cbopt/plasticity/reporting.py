@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cbopt.paths import PyTree, is_box, join
+from cbopt._core.paths import PyTree, is_box, join
 from cbopt.plasticity.unit_resets import UnitResetState
 
 

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.meshes import replicated
-from cbopt.paths import PyTree, leaves_by_path
+from cbopt._core.meshes import replicated
+from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.trees import Mask
+from cbopt._core.validation import DECAY, FRACTION, check, check_choice, check_static_int
 from cbopt.plasticity import fresh, noise
 from cbopt.plasticity.guards import tick, when
 from cbopt.plasticity.mending import Region, check_moments
@@ -16,8 +18,6 @@ from cbopt.plasticity.rewriting import Reset, rewrite
 from cbopt.plasticity.shards import find_shards
 from cbopt.plasticity.state_map import find_slots
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
-from cbopt.trees import Mask
-from cbopt.validation import DECAY, FRACTION, check, check_choice, check_static_int
 
 
 class SelectiveReinitState(NamedTuple):

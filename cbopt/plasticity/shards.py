@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from cbopt.meshes import replicated
-from cbopt.paths import PyTree, leaves_by_path
+from cbopt._core.meshes import replicated
+from cbopt._core.paths import PyTree, leaves_by_path
 
 
 def put(mask: Any, new: Any, old: jax.Array) -> jax.Array:

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt.paths import PyTree
+from cbopt._core.paths import PyTree
+from cbopt._core.trees import Mask
+from cbopt._core.validation import FRACTION, NONNEGATIVE, check, check_static_int
 from cbopt.plasticity import noise
 from cbopt.plasticity.guards import tick, when
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
-from cbopt.trees import Mask
-from cbopt.validation import FRACTION, NONNEGATIVE, check, check_static_int
 
 
 class ShrinkAndPerturbState(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbopt.paths import PyTree, is_box, join, leaf_paths
+from cbopt._core.paths import PyTree, is_box, join, leaf_paths
 from cbopt.plasticity.shards import Shard
 from cbopt.plasticity.state_roles import ROLES, Role
 from cbopt.plasticity.wrapper import is_float

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbopt.paths import PyTree, leaves_by_path
+from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.validation import check_static_int
 from cbopt.plasticity import fresh as fresh_weights
 from cbopt.plasticity import noise, rewriting
 from cbopt.plasticity.guards import tick, when
@@ -22,7 +23,6 @@ from cbopt.plasticity.tracking import Measure, Tracker
 from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, wrap
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group, Span, check_units, resolve
-from cbopt.validation import check_static_int
 
 _INT32_MAX = 2**31 - 1
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cbopt import stepping, trees
-from cbopt.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt._core import stepping, trees
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.plasticity.shards import put
 
 Tensors = dict[str, jax.Array]

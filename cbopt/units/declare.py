@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
-from cbopt.validation import check_static_int
+from cbopt._core.validation import check_static_int
 
 
 @dataclasses.dataclass(frozen=True)

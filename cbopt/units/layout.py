@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cbopt.paths import PyTree, leaves_by_path, nearest
+from cbopt._core.paths import PyTree, leaves_by_path, nearest
 from cbopt.units.declare import Axis, Units
 
 

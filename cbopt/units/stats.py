@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cbopt.validation import check_static_int
+from cbopt._core.validation import check_static_int
 
 
 class ActivationStats(NamedTuple):

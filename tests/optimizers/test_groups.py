@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import cbopt
-from cbopt.paths import leaves_by_path
+from cbopt._core.paths import leaves_by_path
 from tests.optimizers.cases import each_route, run
 
 ONE = jnp.ones(())

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import cbopt
-from cbopt.paths import leaf_paths
+from cbopt._core.paths import leaf_paths
 from tests.plasticity.networks import eager, loss, mlp, resets
 
 PARAMS, UNITS = jax.device_get(mlp((12, 16, 16, 6)))

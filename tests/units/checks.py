@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from cbopt.paths import leaves_by_path, replace_leaves
+from cbopt._core.paths import leaves_by_path, replace_leaves
 
 
 def entries(axis, shape, chosen):

@@ -4,7 +4,7 @@ import jax
 import pytest
 from flax import nnx
 
-from cbopt.paths import leaf_paths, leaves_by_path, replace_leaves
+from cbopt._core.paths import leaf_paths, leaves_by_path, replace_leaves
 
 
 def test_containers_are_spelled_alike():

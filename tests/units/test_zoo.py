@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cbopt
-from cbopt.paths import replace_leaves
+from cbopt._core.paths import replace_leaves
 from tests.units.checks import reset_effects
 from tests.units.zoo import ZOO
 

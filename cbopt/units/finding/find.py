@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from cbopt.paths import PyTree
+from cbopt._core.paths import PyTree
 from cbopt.units.declare import Units
 from cbopt.units.finding.fitting import fit
 from cbopt.units.finding.flow import Average, Flow, View, downstream

@@ -6,7 +6,7 @@ import textwrap
 import types
 from collections.abc import Iterable, Iterator, Mapping
 
-from cbopt.paths import nearest
+from cbopt._core.paths import nearest
 from cbopt.units.declare import Axis, Units
 
 

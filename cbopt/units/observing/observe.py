@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cbopt.paths import nearest
+from cbopt._core.paths import nearest
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group, check_units, resolve
 from cbopt.units.observing.replay import Context, Marks, replay

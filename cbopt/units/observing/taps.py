@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbopt.meshes import replicated
+from cbopt._core.meshes import replicated
 from cbopt.units.layout import Group, Span
 from cbopt.units.program import grids
 from cbopt.units.program.grids import Grid

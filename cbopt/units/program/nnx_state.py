@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from cbopt.paths import is_box, leaf_paths
+from cbopt._core.paths import is_box, leaf_paths
 
 
 def is_node(value: object) -> bool:

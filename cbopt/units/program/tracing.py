@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cbopt.paths import leaves_by_path
+from cbopt._core.paths import leaves_by_path
 from cbopt.units.program import jaxprs
 from cbopt.units.program.nnx_state import Nodes, is_node
 

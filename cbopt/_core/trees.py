@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbopt.paths import PyTree, is_box, leaf_paths, leaves_by_path, nearest, replace_leaves
+from cbopt._core.paths import PyTree, is_box, leaf_paths, leaves_by_path, nearest, replace_leaves
 
 Mask = PyTree | Callable[[PyTree], PyTree]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from cbopt.paths import PyTree
+from cbopt._core.paths import PyTree
 
 StepFn = Callable[..., tuple[PyTree, optax.OptState]]
 
