@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree, leaves_by_path, nearest
-from cbopt.units.declare import Axis, Units
+from cbopt.units.declare import Axis, Kind, Units
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +44,8 @@ class Group:
     incoming: tuple[Span, ...]
     outgoing: tuple[Span, ...]
     attached: tuple[Span, ...]
+    kind: Kind = "neuron"
+    edition: int = 1
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -90,7 +92,10 @@ def _group(name: str, units: Units, leaves: Mapping[str, Any]) -> Group:
     ]
     # At least 1, so that a block wider than its span is reported as not dividing it.
     size = units.size or max(1, min(span.repeats for spans in roles for span in spans))
-    group = Group(name, *(tuple(dataclasses.replace(s, size=size) for s in r) for r in roles))
+    incoming, outgoing, attached = (
+        tuple(dataclasses.replace(span, size=size) for span in spans) for spans in roles
+    )
+    group = Group(name, incoming, outgoing, attached, units.kind, units.edition)
     for span in group.spans:
         if (span.stop - span.start) % (span.block * size):
             raise ValueError(

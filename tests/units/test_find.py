@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,11 @@ from tests.units.zoo.plain_models import mlp, squares
 
 X = normal(W, W)
 FROZEN = normal(W, W, seed=9)
+ROW = normal(W)
+
+
+def standard(h):
+    return (h - h.mean(0)) / h.std(0)
 
 
 def loop(h):
@@ -36,6 +42,23 @@ UNSAFE = {
     "returned": (lambda p, h: (h @ p["b"], h), "output"),
     "one unit returned": (lambda p, h: (h @ p["b"], h[:, 1]), ""),
     "batch mean returned": (lambda p, h: (h @ p["b"], h.mean(0) + X[0]), "output"),
+    "batch mean in a prediction": (lambda p, h: h @ p["b"] + 0.5 * h.mean(0), ""),
+    "batch mean blended": (lambda p, h: (h @ p["b"], 0.5 * X[0] + 0.5 * h.mean(0)), "output"),
+    "average of no norm": (lambda p, h: (h @ p["b"], 0.9 * ROW + 0.1 * h.mean(0)), "output"),
+    "norm, and a mean in a prediction": (
+        lambda p, h: (standard(h) @ p["b"], jnp.sin(X[0]) * 0.9 + 0.1 * h.mean(0)),
+        "output",
+    ),
+    "prediction from a running average": (
+        lambda p, h: (standard(h) @ p["b"], jnp.tanh(0.9 * ROW + 0.1 * h.mean(0))),
+        "output",
+    ),
+    "returned in an object": (lambda p, h: (h @ p["b"], SimpleNamespace(mean=[h])), "output"),
+    "returned in a closure": (lambda p, h: (h @ p["b"], lambda: h), "output"),
+    "left in an argument": (lambda p, h: (h @ p["b"], p.update(cache=h)), "output"),
+    "reader squared": (lambda p, h: h @ (p["b"] * p["b"]), "transformed"),
+    "reader cubed": (lambda p, h: h @ (p["b"] * (2 * p["b"]) * p["b"]), ""),
+    "reader rounded": (lambda p, h: h @ p["b"].astype(int).astype(float), "transformed"),
     "activity penalty": (lambda p, h: (h @ p["b"]).sum() + jnp.abs(h).sum(), "sum over its units"),
     "weight penalty": (lambda p, h: (h @ p["b"], (p["a"] ** 2).sum()), "another use"),
     "norm scales the next layer": (lambda p, h: h @ p["b"] / h.std(), "sum over its units"),

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -250,6 +251,23 @@ def test_nnx_changes_that_cannot_be_written_back_are_errors():
 def test_a_group_without_a_tap_is_an_error(fn, units, message):
     with pytest.raises(ValueError, match=message):
         cbopt.observe(fn, units)(PARAMS, X)
+
+
+def test_arrays_in_an_object_that_is_no_pytree_are_an_error():
+    with pytest.raises(ValueError, match="inside a SimpleNamespace, which is no pytree"):
+        cbopt.observe(lambda p, x: SimpleNamespace(y=mlp(p, x)), UNITS)(PARAMS, X)
+
+
+@pytest.mark.parametrize("route", ["plain", "branch", "scan over examples", "remat"])
+def test_under_strict_promotion(route):
+    params, x = jax.tree.map(lambda w: w.astype(jnp.bfloat16), (PARAMS, X))
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        units = cbopt.find_units(ROUTES[route], params, x)
+        where = None if "scan" in route else lambda p, x: jnp.arange(W)
+        _, stats = cbopt.observe(ROUTES[route], units, where=where)(params, x)
+        by_hand = cbopt.activation_stats(x, where=jnp.arange(W)[:, None])
+    assert stats["a"].count.tolist() == [W - bool(where)] * W
+    assert by_hand.count.tolist() == [W - 1] * W
 
 
 def test_bad_arguments():

@@ -94,14 +94,16 @@ def _record(program: Program) -> tuple[Wiring, int]:
     inputs = [
         Flow(views=(View.whole(leaf.path, shapes[leaf.path]),))
         if leaf.path in shapes
-        else Flow(sources=wiring.new_source())
+        else Flow(sources=wiring.new_source(), average=Average.STORED)
         for leaf in program.inputs
     ]
     outputs = interpret(wiring, program.body, inputs)
     for position, flow in enumerate(outputs):
         # Neither a batch norm's new state nor a weight that NNX puts back is a prediction.
         is_put_back = position >= program.returned and flow.is_weight
-        if flow.average != Average.RUNNING and not is_put_back:
+        if flow.average == Average.RUNNING and flow.wires is not None:
+            wiring.running.append(flow.wires.ravel())
+        elif not is_put_back:
             wiring.escape(flow, "reaches an output")
     return wiring, downstream(outputs).learners
 

@@ -44,9 +44,11 @@ class Average(enum.IntEnum):
     """The steps towards `decay * old + (1 - decay) * moment`, the state of a batch norm."""
 
     NONE = 0
-    MOMENT = 1
-    SCALED = 2
-    RUNNING = 3
+    STORED = 1
+    DECAYED = 2
+    MOMENT = 3
+    SCALED = 4
+    RUNNING = 5
 
 
 @dataclasses.dataclass(frozen=True)

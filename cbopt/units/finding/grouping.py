@@ -46,6 +46,9 @@ def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
         return [k for k in np.unique(kind[wires]).tolist() if k]
 
     unsafe = [(wires, RESIDUAL) for wires in _residual_wires(wiring)] + wiring.unsafe
+    normalised = unit[np.concatenate([[0], *wiring.normalised])]
+    for wires in wiring.running:
+        unsafe.append((wires[~np.isin(unit[wires], normalised)], "it reaches an output"))
     trained = {path for layer in wiring.layers if layer.source & learners for path in layer.paths}
     for (role, path), claims in wiring.claims.items():
         wires = np.concatenate([claim.wires for claim in claims])

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from cbopt.units.finding import rules
-from cbopt.units.finding.flow import Flow, downstream
+from cbopt.units.finding.flow import Average, Flow, downstream
 from cbopt.units.finding.wiring import Wiring
 from cbopt.units.program import grids, jaxprs
 from cbopt.units.program.grids import Grid
@@ -18,14 +18,15 @@ from cbopt.units.program.grids import Grid
 def interpret(wiring: Wiring, body: jaxprs.Body, flows: Sequence[Flow]) -> list[Flow]:
     """Records `body` in `wiring`, and gives the flows of its outputs."""
     jaxpr = body.jaxpr
-    known = {var: Flow(sources=wiring.new_source()) for var in jaxpr.constvars}
+    # State in a closure may have been decayed by numpy, outside the trace.
+    known = {v: Flow(sources=wiring.new_source(), average=Average.DECAYED) for v in jaxpr.constvars}
     known.update(zip(jaxpr.invars, flows, strict=True))
 
     def read(var: Any) -> Flow:
         return Flow() if isinstance(var, Literal) or 0 in jaxprs.shape(var) else known[var]
 
     for eqn in jaxpr.eqns:
-        rule = _RULES.get(eqn.primitive.name, rules.opaque)
+        rule = _RULES.get(jaxprs.name(eqn), rules.opaque)
         known.update(zip(eqn.outvars, rule(wiring, eqn, [*map(read, eqn.invars)]), strict=True))
     return [*map(read, jaxpr.outvars)]
 

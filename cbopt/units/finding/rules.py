@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from cbopt.units.finding import averages
 from cbopt.units.finding.flow import Average, Flow, View, downstream, union
 from cbopt.units.finding.wiring import Wiring
 from cbopt.units.program import grids, jaxprs
@@ -70,13 +71,16 @@ def _with_rank(flow: Flow, ndim: int) -> Flow:
 def elementwise(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
     if len(eqn.outvars) > 1:  # Such as device_put, which takes any number of arrays.
         return flows
-    name = eqn.primitive.name
+    name = jaxprs.name(eqn)
     result = merge(wiring, flows, len(shape(eqn.outvars[0])))
     if result.wires is not None and not result.pooled:
         if _has_skip(eqn, flows, grids.varying(result.wires), result.sources):
             wiring.refuse(result, RESIDUAL)
-        result = dataclasses.replace(result, average=_average(eqn, flows))
-    if not (name in jaxprs.COPIES or name in ("mul", "neg") or _divides_weight(name, flows)):
+        if averages.normalises(flows):
+            wiring.normalised.append(result.wires.ravel())
+    if not result.pooled:
+        result = dataclasses.replace(result, average=averages.step(eqn, flows))
+    if not _is_linear(eqn, flows):
         views = tuple(dataclasses.replace(view, keeps_zero=False) for view in result.views)
         result = dataclasses.replace(result, views=views)
     if name == "stop_gradient":
@@ -85,8 +89,13 @@ def elementwise(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
     return [result]
 
 
-def _divides_weight(name: str, flows: list[Flow]) -> bool:
-    return name == "div" and not flows[1].views
+def _is_linear(eqn: JaxprEqn, flows: list[Flow]) -> bool:
+    """Whether a weight of zero gives zero, and has a gradient there. W * W has none."""
+    name = jaxprs.name(eqn)
+    if name in ("mul", "div"):
+        return not flows[1].views or (name == "mul" and not flows[0].views)
+    is_float = jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact)  # type: ignore[attr-defined]
+    return is_float and (name in jaxprs.COPIES or name == "neg")
 
 
 def _has_skip(eqn: JaxprEqn, flows: list[Flow], unit_axes: set[int], upstream: int) -> bool:
@@ -98,21 +107,6 @@ def _has_skip(eqn: JaxprEqn, flows: list[Flow], unit_axes: set[int], upstream: i
         and unit_axes <= {axis for axis, length in enumerate(shape(var)) if length > 1}
         for flow, var in zip(flows, eqn.invars, strict=True)
     )
-
-
-def _average(eqn: JaxprEqn, flows: list[Flow]) -> Average:
-    steps = [flow.average for flow in flows if flow.wires is not None]
-    if min(steps) == Average.NONE:
-        return Average.NONE
-    name, step = eqn.primitive.name, max(steps)
-    others = [(f, shape(v)) for f, v in zip(flows, eqn.invars, strict=True) if f.wires is None]
-    if name == "select_n":
-        others = others[flows[0].wires is None :]
-    if all(math.prod(lengths) == 1 for _, lengths in others):
-        return max(step, Average.SCALED) if name == "mul" and others else step
-    old, lengths = others[0]
-    blends = name == "add" and old.sources and not old.views and lengths == shape(eqn.outvars[0])
-    return Average.RUNNING if blends and step == Average.SCALED else Average.NONE
 
 
 def rearrangement(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
@@ -259,7 +253,7 @@ def _layer(wiring: Wiring, axes: Contraction, weight: Flow, data: Flow) -> Flow:
         wiring.claim("incoming", view, wires)
         wiring.claim("outgoing", view, read, axes.data_axes, axes.summed)
         if not view.keeps_zero:
-            wiring.refuse(data, f"{view.path} is transformed before use, so zero may not stay zero")
+            wiring.refuse(data, f"{view.path} is transformed, so zero may not stay zero or learn")
     sources, learners = data.sources | layer.source, data.learners | layer.source
     return Flow(axes.weight_to_result(wires), sources=sources, learners=learners)
 

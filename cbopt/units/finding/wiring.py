@@ -50,6 +50,8 @@ class Wiring:
         layers: in the order of their wires.
         joins: pairs of wires that belong to one unit.
         couplings: pairs of wires that are normalised together.
+        normalised: wires that are normalised by their own moments, as in a batch norm.
+        running: wires whose running averages are outputs.
         claims: the uses of each parameter in each role.
         unsafe: wires that must not be reset, with the reason.
         strays: the parameters that also have a use which no claim describes, with the reason.
@@ -62,6 +64,8 @@ class Wiring:
         self.layers: list[Layer] = []
         self.joins: list[Pairs] = []
         self.couplings: list[Pairs] = []
+        self.normalised: list[np.ndarray] = []
+        self.running: list[np.ndarray] = []
         self.claims: dict[tuple[Role, str], list[Claim]] = {}
         self.unsafe: list[tuple[np.ndarray, str]] = []
         self.strays: dict[str, str] = {}

@@ -55,7 +55,7 @@ def replay(
 
     for eqn in jaxpr.eqns:
         operands, operand_marks = read(eqn.invars)
-        rule = _RULES.get(eqn.primitive.name, _plain) if any(operand_marks) else _plain
+        rule = _RULES.get(jaxprs.name(eqn), _plain) if any(operand_marks) else _plain
         scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with (
             source_info_util.user_context(eqn.source_info.traceback, name_stack=scope),
@@ -145,8 +145,7 @@ def _remat(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks
     def block(*values: Any) -> Result:
         return _call(context, eqn, list(values), marks)
 
-    options = {name: eqn.params[name] for name in ("prevent_cse", "policy")}
-    return jax.checkpoint(block, **options)(*values)
+    return jax.checkpoint(block, **jaxprs.remat_options(eqn))(*values)
 
 
 def _custom_derivative(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 from jax.extend.core import JaxprEqn
 
 T = TypeVar("T")
@@ -32,6 +33,15 @@ CALLS = _names("call closed_call jit")
 CUSTOM_DERIVATIVES = _names("custom_jvp_call custom_vjp_call")
 REMAT = "remat2"
 
+# With jax_remat3, jax_custom_jvp3 and jax_custom_vjp3, one primitive holds an object for each.
+_HIGH_LEVEL = "call_hi_primitive"
+_HIGH_LEVEL_NAMES = {
+    "CheckpointName": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": REMAT,
+}
+
 
 class Body(NamedTuple):
     """A jaxpr and the values of its constants."""
@@ -45,8 +55,33 @@ def unpack(jaxpr: Any) -> Body:
     return Body(getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ()))
 
 
+def name(eqn: JaxprEqn) -> str:
+    """The name of the operation, the same whichever of JAX's implementations of it is on."""
+    if eqn.primitive.name != _HIGH_LEVEL:
+        return eqn.primitive.name
+    kind = type(eqn.params["_prim"]).__name__
+    return _HIGH_LEVEL_NAMES.get(kind, kind)
+
+
+def remat_options(eqn: JaxprEqn) -> dict[str, Any]:
+    """The arguments of `jax.checkpoint` that made a remat."""
+    params = eqn.params["_prim"].params if eqn.primitive.name == _HIGH_LEVEL else eqn.params
+    return {key: params[key] for key in ("prevent_cse", "policy") if key in params}
+
+
 def body(eqn: JaxprEqn) -> Body:
     """The body of a call, a custom derivative, a remat, a scan or a shard_map."""
+    if eqn.primitive.name == _HIGH_LEVEL:
+        operation = eqn.params["_prim"]
+        if "jaxpr" in operation.params:
+            return unpack(operation.params["jaxpr"])
+
+        def expand(*operands: Any) -> list[Any]:
+            arguments = jax.tree.unflatten(operation.in_tree, operands)
+            return jax.tree.leaves(operation.expand(*arguments))
+
+        with eqn.ctx.manager:
+            return unpack(jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars)))
     return unpack(eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"])
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from cbopt._core.paths import leaves_by_path
 from cbopt.units.program import jaxprs
+from cbopt.units.program.hidden import tracers_in
 from cbopt.units.program.nnx_state import Nodes, is_node
 
 
@@ -44,7 +45,8 @@ def trace(
     """Traces `fn(*args, **kwargs)`, with the arrays of `args[0]` and all NNX state as inputs.
 
     If `abstract`, the program will not be run: all other arrays are inputs too, so that they may
-    be mere shapes, and NNX objects may change their structure. What they store is an output.
+    be mere shapes, and NNX objects may change their structure. What they store is an output,
+    as is what the call leaves in other arguments or returns in objects that are no pytrees.
     """
     leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=is_node)
     paths = _paths(args[0])
@@ -74,11 +76,16 @@ def trace(
         plain, state = values[: len(leaves)], values[len(leaves) :]
         copies = nodes.copies(state)
         new_args, new_kwargs = jax.tree.unflatten(treedef, _replaced(plain, node_slots, copies))
+        arguments = (new_args, new_kwargs) if abstract else ()
+        before = {id(x): x for x in tracers_in(arguments, skip_nnx=True)}
         result = fn(*new_args, **new_kwargs)
         changes = nodes.written(copies, state) if abstract else nodes.changes(copies, state)
         outputs, rebuild = _arrays_of((result, changes))
-        returned = len(_arrays_of(result)[0])
-        return outputs
+        visible = _arrays_of(result)[0]
+        hidden = _hidden(result, visible, abstract)
+        hidden += [x for x in tracers_in(arguments, skip_nnx=True) if id(x) not in before]
+        returned = len(hidden) + len(visible)
+        return hidden + outputs
 
     def finish(outputs: Sequence[Any]) -> Any:
         result, changes = rebuild(outputs)
@@ -88,6 +95,24 @@ def trace(
     inputs = [slots[i] for i in traced]
     jaxpr = jax.make_jaxpr(flat_fn)(*(slot.value for slot in inputs))
     return Program(jaxprs.unpack(jaxpr), inputs, returned, finish)
+
+
+def _hidden(result: Any, visible: Sequence[Any], abstract: bool) -> list[Any]:
+    """The arrays that `result` holds in objects that are no pytrees."""
+    known = set(map(id, visible))
+    # A program that is run may hold the tracers of an outer trace in its static parts.
+    holders = [result] if abstract else jax.tree.leaves(result)
+    for holder in holders:
+        hidden = [x for x in tracers_in(holder) if id(x) not in known]
+        if hidden and not abstract:
+            raise ValueError(
+                f"The function returns arrays inside a {type(holder).__name__}, which is no "
+                "pytree, so observe cannot hand them back. Return the arrays themselves, or "
+                "register the class, as with jax.tree_util.register_dataclass."
+            )
+        if hidden:
+            return hidden
+    return []
 
 
 def _paths(params: Any) -> list[str | None]:
