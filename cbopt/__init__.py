@@ -1,6 +1,7 @@
 """Continual backprop and single-pass optimizers for JAX, as optax transformations."""
 
-from cbopt import diagnostics, fused, schedules
+from cbopt import diagnostics, extend, fused, schedules
+from cbopt._core.matrices import Matrix
 from cbopt._core.stepping import step
 from cbopt.clipping import clip_by_tensor_norm
 from cbopt.kernels import cpu_kernels
@@ -15,14 +16,22 @@ from cbopt.optimizers.lion import lion
 from cbopt.optimizers.muon import muon
 from cbopt.optimizers.rmsprop import rmsprop
 from cbopt.optimizers.sgd import sgd
-from cbopt.plasticity.clip_weights import clip_weights
-from cbopt.plasticity.continual_backprop import continual_backprop
-from cbopt.plasticity.l2_init import l2_init
-from cbopt.plasticity.redo import redo
+from cbopt.plasticity.chain import chain
+from cbopt.plasticity.checking import check
+from cbopt.plasticity.keep_params import keep_params
+from cbopt.plasticity.methods.clip_weights import clip_weights
+from cbopt.plasticity.methods.continual_backprop import continual_backprop
+from cbopt.plasticity.methods.l2_init import l2_init
+from cbopt.plasticity.methods.normalize_and_project import normalize_and_project
+from cbopt.plasticity.methods.redo import redo
+from cbopt.plasticity.methods.regularize_spectrum import regularize_spectrum
+from cbopt.plasticity.methods.reset_layers import reset_layers
+from cbopt.plasticity.methods.selective_reinit import selective_reinit
+from cbopt.plasticity.methods.shrink_and_perturb import shrink_and_perturb
+from cbopt.plasticity.methods.snr import snr
+from cbopt.plasticity.methods.trac import trac
 from cbopt.plasticity.repeating import repeat_reset
 from cbopt.plasticity.reporting import report
-from cbopt.plasticity.selective_reinit import selective_reinit
-from cbopt.plasticity.shrink_and_perturb import shrink_and_perturb
 from cbopt.units.declare import Axis, Units
 from cbopt.units.finding.find import find_units
 from cbopt.units.finding.result import FoundUnits
@@ -33,6 +42,7 @@ __all__ = [
     "ActivationStats",
     "Axis",
     "FoundUnits",
+    "Matrix",
     "Units",
     "activation_stats",
     "adafactor",
@@ -41,26 +51,35 @@ __all__ = [
     "adamw",
     "adan",
     "by_path",
+    "chain",
+    "check",
     "clip_by_tensor_norm",
     "clip_weights",
     "continual_backprop",
     "cpu_kernels",
     "diagnostics",
+    "extend",
     "find_units",
     "fused",
+    "keep_params",
     "l2_init",
     "lamb",
     "lbfgs",
     "lion",
     "muon",
+    "normalize_and_project",
     "observe",
     "redo",
+    "regularize_spectrum",
     "repeat_reset",
     "report",
+    "reset_layers",
     "rmsprop",
     "schedules",
     "selective_reinit",
     "sgd",
     "shrink_and_perturb",
+    "snr",
     "step",
+    "trac",
 ]

@@ -1,7 +1,9 @@
-"""Explicit meshes, on which an array's sharding is part of its type."""
+"""Meshes. On an Explicit one, an array's sharding is part of its type."""
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
+
+from cbopt._core.paths import PyTree
 
 
 def replicated(x: jax.Array) -> jax.Array:
@@ -10,3 +12,28 @@ def replicated(x: jax.Array) -> jax.Array:
     if not any(sharding.spec):
         return x
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
+
+
+def beside(params: PyTree, state: PyTree) -> PyTree:
+    """`state` with its counters and other new arrays on the mesh of `params`, if they have one.
+
+    orbax restores each array to where its target is, and jit refuses a mix of places.
+    """
+    meshes = {_mesh(leaf) for leaf in jax.tree.leaves(params)} - {None}
+    if len(meshes) != 1:
+        return state
+    everywhere = NamedSharding(meshes.pop(), PartitionSpec())  # type: ignore[arg-type]
+
+    def place(leaf: object) -> object:
+        is_new = _is_concrete(leaf) and not leaf.committed  # type: ignore[attr-defined]
+        return jax.device_put(leaf, everywhere) if is_new else leaf
+
+    return jax.tree.map(place, state)
+
+
+def _is_concrete(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def _mesh(leaf: jax.Array) -> object:
+    return getattr(leaf.sharding, "mesh", None) if _is_concrete(leaf) else None

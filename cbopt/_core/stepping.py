@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import optax
 
+from cbopt._core.meshes import beside
 from cbopt._core.paths import PyTree
 
 StepFn = Callable[..., tuple[PyTree, optax.OptState]]
@@ -18,7 +19,9 @@ def transformation(
     # On the function, since `tree.map` rebuilds the tuple. With its owner, since
     # `functools.wraps` copies attributes onto a wrapper that may do something else.
     update.cbopt_step = (update, tuned_step)  # type: ignore[attr-defined]
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(
+        lambda params: beside(params, init(params)), update
+    )
 
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:

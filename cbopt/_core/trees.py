@@ -32,30 +32,59 @@ def trainable(leaves: Mapping[str, Any]) -> dict[str, jax.Array]:
     """The leaves that an optimizer moves: floating point, and not empty."""
     arrays = {}
     for path, leaf in leaves.items():
-        if not isinstance(leaf, float | complex) and not hasattr(leaf, "dtype"):
-            continue
-        dtype = getattr(leaf, "dtype", type(leaf))
-        if jnp.issubdtype(dtype, jnp.complexfloating):
+        if _is_complex(leaf):
             raise TypeError(
                 f"The leaf {path!r} is complex, and cbopt's optimizers take real numbers only. "
                 "Wrap the optimizer in optax.contrib.split_real_and_imaginary."
             )
-        if jnp.issubdtype(dtype, jnp.floating) and 0 not in np.shape(leaf):
+        if is_trainable(leaf):
             # An explicit dtype, since a weak one would turn strong and force a second trace.
             arrays[path] = jnp.asarray(leaf, jnp.result_type(leaf))
     return arrays
 
 
-def pair(grads: PyTree, params: PyTree) -> dict[str, tuple[jax.Array, jax.Array]]:
-    """`(param, grad)` by path, for each trainable parameter that has a gradient."""
-    all_params, all_grads = leaves_by_path(params), leaves_by_path(grads)
-    for path, grad in all_grads.items():
+def is_trainable(leaf: Any) -> bool:
+    """Whether `leaf` is real floating point, and not empty."""
+    if not isinstance(leaf, float) and not hasattr(leaf, "dtype"):
+        return False
+    return jnp.issubdtype(getattr(leaf, "dtype", float), jnp.floating) and 0 not in np.shape(leaf)
+
+
+def selected(mask: Mask | None, params: PyTree) -> dict[str, jax.Array]:
+    """The trainable tensors that `mask` marks."""
+    leaves = leaves_by_path(params)
+    numbers = [path for path, x in leaves.items() if is_trainable(x) or _is_complex(x)]
+    paths = masked_paths(mask, params, numbers)
+    if complex_paths := [path for path in paths if _is_complex(leaves[path])]:
+        raise TypeError(
+            f"The leaf {min(complex_paths)!r} is complex, and cbopt's methods take real numbers "
+            "only. Leave it out with mask, or wrap all in optax.contrib.split_real_and_imaginary."
+        )
+    return trainable({path: leaves[path] for path in numbers if path in paths})
+
+
+def _is_complex(leaf: Any) -> bool:
+    is_array = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.complexfloating)
+    return is_array or isinstance(leaf, complex)
+
+
+def check_paths(grads: PyTree, params: PyTree) -> None:
+    """Raises unless each gradient has a parameter."""
+    all_params = leaves_by_path(params)
+    for path in leaf_paths(grads):
         if path not in all_params:
             raise ValueError(
                 f"There is a gradient for {path!r} but no such parameter; the nearest are "
                 f"{nearest(path, all_params)}. Differentiate with respect to the tree that you "
                 "pass as params."
             )
+
+
+def pair(grads: PyTree, params: PyTree) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """`(param, grad)` by path, for each trainable parameter that has a gradient."""
+    check_paths(grads, params)
+    all_params, all_grads = leaves_by_path(params), leaves_by_path(grads)
+    for path, grad in all_grads.items():
         if np.shape(grad) != np.shape(all_params[path]):
             raise ValueError(
                 f"The gradient of {path!r} has shape {np.shape(grad)}, but the parameter has "
@@ -88,13 +117,16 @@ def as_updates(grads: PyTree, params: PyTree, updates: Mapping[str, jax.Array]) 
     return replace_leaves(grads, {path: finish(path) for path in all_grads})
 
 
+def is_function(value: Any) -> bool:
+    """Whether `value` is a function. An Equinox module is callable too, but is a tree."""
+    return callable(value) and all(map(callable, jax.tree.leaves(value)))
+
+
 def masked_paths(mask: Mask | None, params: PyTree, paths: Iterable[str]) -> set[str]:
     """Those of `paths` where `mask` is true. A flag covers everything below its own path."""
     if mask is None:
         return set(paths)
-    # An Equinox module full of flags is callable too, but is no function of the parameters.
-    is_function = callable(mask) and all(map(callable, jax.tree.leaves(mask)))
-    flags = leaves_by_path(mask(params) if is_function else mask)
+    flags = leaves_by_path(mask(params) if is_function(mask) else mask)
     return {path for path in paths if _flag_at(path, flags)}
 
 

@@ -1,10 +1,12 @@
 """Checks of hyperparameters. A concrete value is checked at once; a traced one passes."""
 
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -14,6 +16,8 @@ class Range(NamedTuple):
     wording: str
     holds: Callable[[float], bool]
 
+
+INT32_MAX = 2**31 - 1
 
 POSITIVE = Range("positive and finite", lambda x: x > 0)
 NEGATIVE = Range("negative and finite", lambda x: x < 0)
@@ -32,6 +36,8 @@ def check(allowed: Range, **values: Any) -> None:
         is_real = isinstance(value, numbers.Real | jax.Array | np.ndarray | np.generic)
         if not is_real or isinstance(value, bool) or np.shape(value) != ():
             raise ValueError(f"{name} must be a single number, {allowed.wording}; got {value!r}.")
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise ValueError(f"{name} must be {allowed.wording}; got an integer beyond any float.")
         if not is_traced(value) and not (np.isfinite(float(value)) and allowed.holds(float(value))):
             raise ValueError(f"{name} must be {allowed.wording}; got {value}.")
 
@@ -67,3 +73,18 @@ def check_static_int(minimum: int, **values: Any) -> None:
             or int(value) < minimum
         ):
             raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}.")
+
+
+def check_count(minimum: int, **values: Any) -> None:
+    """As `check_static_int`, for a number that meets the int32 counters of a state."""
+    check_static_int(minimum, **values)
+    for name, value in values.items():
+        if value > INT32_MAX:
+            raise ValueError(
+                f"{name} must be at most {INT32_MAX}, since counters are int32; got {value}."
+            )
+
+
+def real(value: Any) -> Any:
+    """A checked hyperparameter, as a number that goes with any array of floats."""
+    return jnp.asarray(value, jnp.float32) if is_traced(value) else float(value)

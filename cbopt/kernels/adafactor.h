@@ -35,8 +35,10 @@ struct Adafactor {
   void Step(xla::ffi::ThreadPool& pool, L leaf) const {
     const auto squares = SumParts(pool, leaf.size, kChunk, [&](int64_t begin, int64_t end) {
       const double update = Sum<T>(begin, end, [c = *this, leaf](int64_t i) {
-        const T square = Square<T>(leaf.grad[i]);
-        return square / (leaf.slots[0][i] = c.Average(leaf.slots[0][i], square));
+        const T grad = leaf.grad[i];
+        leaf.slots[0][i] = c.Average(leaf.slots[0][i], Square(grad));
+        // Divided before it is squared: if the square overflows, the quotient is 0 and not NaN.
+        return grad * (grad / leaf.slots[0][i]);
       });
       const auto param = [leaf](int64_t i) { return Square<T>(leaf.param[i]); };
       return Squares{Sum<T>(begin, end, param), update};

@@ -14,7 +14,16 @@ from jax.typing import DTypeLike
 from cbopt import kernels
 from cbopt._core import stepping, trees, validation
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
-from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots, leaf_step, leaf_update, working_dtype
+from cbopt.optimizers.rule import (
+    SQUARES,
+    Rule,
+    Scalar,
+    Shape,
+    Slots,
+    leaf_step,
+    leaf_update,
+    working_dtype,
+)
 
 
 def optimizer(
@@ -31,6 +40,15 @@ def optimizer(
     validation.check_schedule(validation.NONNEGATIVE, learning_rate=learning_rate)
     validation.check(validation.NONNEGATIVE, weight_decay=weight_decay)
     _check_options(clip, state_dtype)
+    if (
+        state_dtype is not None
+        and jnp.dtype(state_dtype).itemsize < 2
+        and SQUARES & {*rule.state._fields}
+    ):
+        raise ValueError(
+            f"Second moments vanish in {jnp.dtype(state_dtype).name}, and the steps explode. Use "
+            "state_dtype=jnp.bfloat16."
+        )
     decays = validation.is_traced(weight_decay) or bool(weight_decay != 0)
     slot_names = [name for name in rule.state._fields if name != "count"]
 

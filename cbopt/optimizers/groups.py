@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import optax
 
-from cbopt._core import stepping
+from cbopt._core import patterns, stepping
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path, replace_leaves
 from cbopt._core.trees import mirror
-from cbopt.optimizers import patterns
 
 
 class ByPathState(NamedTuple):

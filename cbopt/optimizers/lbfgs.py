@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import optax
 
 from cbopt._core import trees
+from cbopt._core.meshes import beside
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.validation import (
     NONNEGATIVE,
     POSITIVE,
     check,
+    check_count,
     check_flag,
     check_schedule,
-    check_static_int,
 )
 from cbopt.optimizers.rule import Scalar, working_dtype
 
@@ -102,7 +103,7 @@ def lbfgs(
     rate = 1.0 if learning_rate is None else learning_rate
     check_schedule(NONNEGATIVE, learning_rate=rate)
     check(POSITIVE, min_curvature=min_curvature)
-    check_static_int(1, memory_size=memory_size)
+    check_count(1, memory_size=memory_size)
     check_flag(linesearch=linesearch)
 
     def init(params: PyTree) -> LBFGSState:
@@ -151,7 +152,7 @@ def lbfgs(
         state = state._replace(count=optax.safe_increment(state.count))
         return trees.as_updates(updates, params, deltas), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(lambda p: beside(p, init(p)), update)
 
 
 def _vectors(grads: PyTree, params: PyTree, state: LBFGSState) -> tuple[Vector, Vector]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from cbopt._core import patterns
 from cbopt._core.paths import PyTree, leaf_paths
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
@@ -24,7 +25,6 @@ from cbopt._core.validation import (
     check_static_int,
     is_traced,
 )
-from cbopt.optimizers import patterns
 from cbopt.optimizers.adam import ADAM
 from cbopt.optimizers.driver import optimizer
 from cbopt.optimizers.numerics import add_scaled, norm

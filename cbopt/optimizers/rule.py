@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from cbopt import kernels
+from cbopt._core import storage
 
 Scalar = float | jax.Array
 Shape = tuple[int, ...]
 Slots = dict[str, jax.Array]
 """One leaf's state, keyed by the name of its field in the optimizer's state."""
+
+SQUARES = frozenset({"nu", "nu_col", "nu_max", "nu_row", "sum_of_squares"})
+"""The slots that hold second moments."""
 
 LeafUpdate = Callable[[Any, jax.Array, jax.Array, Slots], tuple[jax.Array, Slots]]
 
@@ -68,10 +72,10 @@ def leaf_update(
     """Runs `update` in the working dtype. The update stays in it; slots return to their own."""
     dtype = working_dtype(param, grad, *slots.values())
     widen = functools.partial(jnp.asarray, dtype=dtype)
-    delta, new = update(
-        coefficients, widen(param), widen(grad), {name: widen(x) for name, x in slots.items()}
-    )
-    return delta, {name: new[name].astype(x.dtype) for name, x in slots.items()}
+    wide = {n: widen(storage.unpack_squares(x) if n in SQUARES else x) for n, x in slots.items()}
+    delta, new = update(coefficients, widen(param), widen(grad), wide)
+    packers = {name: storage.pack_squares if name in SQUARES else storage.pack for name in slots}
+    return delta, {name: packers[name](new[name], x.dtype) for name, x in slots.items()}
 
 
 def leaf_step(

@@ -1,1 +1,3 @@
-"""Methods that keep a network able to learn, as wrappers around any optimizer."""
+"""Cures for loss of plasticity: `methods`, and the `pipeline` that runs any nest of them."""
+
+from cbopt.plasticity import released_paths  # noqa: F401

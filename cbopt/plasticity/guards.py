@@ -32,6 +32,11 @@ def when(flags: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
     return jax.lax.cond(_anywhere(flags), change, lambda x: x, vary_like(value, flags))
 
 
+def choose(flag: jax.Array | bool, new: T, old: T) -> T:
+    """`new` if `flag` is set, else `old`. It makes a change fit for `when`."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), new, old)
+
+
 def tick(phase: jax.Array, period: int) -> tuple[jax.Array, jax.Array | bool]:
     """Advances a counter that wraps, and says whether this step ends a period.
 

@@ -1,12 +1,15 @@
 """`report`: what a unit-replacing method has seen and done."""
 
-from typing import NamedTuple
+import collections
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from cbopt._core.paths import PyTree, is_box, join
-from cbopt.plasticity.unit_resets import UnitResetState
+from cbopt.plasticity.replacement import UnitResetState
 
 
 class GroupReport(NamedTuple):
@@ -30,9 +33,10 @@ def report(state: PyTree) -> dict[str, GroupReport]:
     """Each group's ages, utilities, total replacements and latest reset mask. Works inside jit.
 
     Args:
-        state: any tree that holds the state of `continual_backprop` or `redo`: a chain's state, a
-            `TrainState`, an `nnx.Optimizer`. If it holds several, each name starts with the path
-            of its state.
+        state: any tree that holds the state of a method that replaces units: a chain's state, a
+            `TrainState`, an `nnx.Optimizer`. Methods that are nested give one report, with the
+            utilities of the outermost. If it holds several optimizers, each name starts with the
+            path of its state.
 
     Example:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -45,25 +49,58 @@ def report(state: PyTree) -> dict[str, GroupReport]:
     reports = group_reports(state)
     if not reports:
         raise ValueError(
-            f"This {type(state).__name__} holds no state of continual_backprop or redo. Pass the "
-            "optimizer's state. Restore a checkpoint into tx.init(params) as the target, or its "
-            "states come back as plain dicts."
+            f"This {type(state).__name__} holds no state of continual_backprop, redo or snr. "
+            "Pass the optimizer's state. Restore a checkpoint into tx.init(params) as the target, "
+            "or its states come back as plain dicts."
         )
     return reports
 
 
 def group_reports(state: PyTree) -> dict[str, GroupReport]:
     """`report`, but empty if there is nothing to report."""
-    nodes = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, UnitResetState))
-    found = {join(keys): node for keys, node in nodes if isinstance(node, UnitResetState)}
-    reports = {}
-    for path, node in found.items():
-        count, groups = jax.tree.map(
-            lambda x: jax.tree.leaves(x)[0], (node.count, node.groups), is_leaf=is_box
-        )
+    nests = collections.defaultdict[str, dict[str, GroupReport]](dict)
+    for path, node, stepped in states_in(state, UnitResetState):
+        root = next((p for p in nests if f"{path}/".startswith(f"{p}/") or not p), path)
+        count, groups = unboxed((node.count, node.groups))
         for name, (age, utility, _, _, replacements) in groups.items():
             # Ages grow before units are chosen, so after a step only the replaced have age 0.
-            stepped = jnp.expand_dims(count > 0, range(jnp.ndim(count), age.ndim))
-            key = name if len(found) == 1 else f"{path}/{name}"
-            reports[key] = GroupReport(age, utility, replacements, (age == 0) & stepped)
-    return reports
+            is_live = stepped & (count > 0)
+            reset = (age == 0) & jnp.expand_dims(is_live, range(is_live.ndim, age.ndim))
+            own, outer = GroupReport(age, utility, replacements, reset), nests[root].get(name)
+            if outer is None:
+                nests[root][name] = own
+            elif outer.age.shape == age.shape:
+                nests[root][name] = outer._replace(replacements=outer.replacements + replacements)
+            else:
+                nests[root][f"inner_state/{name}"] = own
+    return {
+        name if len(nests) == 1 else f"{root}/{name}": group
+        for root, groups in nests.items()
+        for name, group in groups.items()
+    }
+
+
+def states_in(
+    tree: PyTree, state_type: type, path: str = "", stepped: jax.Array | bool = True
+) -> Iterator[tuple[str, Any, jax.Array]]:
+    """Each state of this type, outermost first: its path, and whether the latest step ran it."""
+    kinds = (state_type, optax.MultiStepsState, optax.ApplyIfFiniteState)
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, kinds)):
+        here = "/".join(filter(None, (path, join(keys))))
+        if isinstance(node, optax.MultiStepsState):
+            skip = node.skip_state if isinstance(node.skip_state, dict) else {}
+            mini_step, skipped = unboxed((node.mini_step, skip.get("should_skip", False)))
+            field, ran = "inner_opt_state", (mini_step == 0) & jnp.logical_not(skipped)
+        elif isinstance(node, optax.ApplyIfFiniteState):
+            field, ran = "inner_state", unboxed(node.last_finite)
+        elif isinstance(node, state_type):
+            yield here, node, jnp.asarray(stepped)
+            field, ran = "inner_state", True
+        else:
+            continue
+        below = "/".join(filter(None, (here, field)))
+        yield from states_in(getattr(node, field), state_type, below, stepped & ran)
+
+
+def unboxed(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.tree.leaves(x)[0], tree, is_leaf=is_box)

@@ -75,6 +75,12 @@ class Shard(NamedTuple):
         x = x.sum(axes, keepdims=True)
         return jax.lax.psum(x, names) if names else x
 
+    def max(self, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        """As `sum`, for the largest entry."""
+        names = sum((self.split[axis] for axis in axes), ())
+        x = jax.lax.stop_gradient(x).max(axes, keepdims=True)
+        return jax.lax.pmax(x, names) if names else x
+
     def whole_sum(self, x: jax.Array, kept: tuple[int, ...]) -> jax.Array:
         """Sums over all axes but `kept`. Every device gets the whole result."""
         x = self.sum(x, tuple(axis for axis in range(x.ndim) if axis not in kept))

@@ -50,8 +50,8 @@ def uniform(seed: jax.Array, like: jax.Array, shard: Shard | None = None) -> jax
     return odd.astype(jnp.float32) * 2.0**-23 - 1
 
 
-def normal(seed: jax.Array, like: jax.Array) -> jax.Array:
-    return math.sqrt(2) * jax.lax.erf_inv(uniform(seed, like))
+def normal(seed: jax.Array, like: jax.Array, shard: Shard | None = None) -> jax.Array:
+    return math.sqrt(2) * jax.lax.erf_inv(uniform(seed, like, shard))
 
 
 def _scramble(x: jax.Array) -> jax.Array:

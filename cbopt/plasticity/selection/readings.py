@@ -1,6 +1,6 @@
 """Checks the `activations` argument, and turns it into signals."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import jax
@@ -12,9 +12,12 @@ from cbopt.units.stats import ActivationStats, activation_stats
 
 
 def checked_stats(
-    activations: Any, groups: Mapping[str, Group], method: str
+    activations: Any, groups: Mapping[str, Group], known: Set[str], method: str
 ) -> dict[str, ActivationStats]:
-    """One replicated `ActivationStats` of the right shape for each group."""
+    """One replicated `ActivationStats` of the right shape for each group that has any.
+
+    `known` are the names of the groups of all the methods that get these activations.
+    """
     if activations is None:
         raise ValueError(
             f"{method} needs activations: call tx.update(grads, state, params, activations=stats) "
@@ -23,7 +26,8 @@ def checked_stats(
             "rebuild a MultiSteps as optax.GradientTransformationExtraArgs(ms.init, ms.update). "
             "In a loop that you cannot change, utility='gradient' needs no activations."
         )
-    if not isinstance(activations, Mapping) or set(activations) != set(groups):
+    required = {name for name, group in groups.items() if group.edition == 1} or set(groups)
+    if not isinstance(activations, Mapping) or not required <= set(activations) <= known:
         got = (
             sorted(activations) if isinstance(activations, Mapping) else type(activations).__name__
         )
@@ -31,7 +35,9 @@ def checked_stats(
             f"activations must be a mapping with one entry for each group, {list(groups)}; got "
             f"{got}. Give cbopt.observe the same units as {method}."
         )
-    return {name: _group_stats(activations[name], group) for name, group in groups.items()}
+    return {
+        n: _group_stats(activations[n], group) for n, group in groups.items() if n in activations
+    }
 
 
 def _group_stats(given: Any, group: Group) -> ActivationStats:
@@ -66,5 +72,7 @@ def deviation(stats: ActivationStats, centre: jax.Array) -> jax.Array:
     """The root mean square distance from `centre`."""
     mean = stats.sum / stats.count
     # The variance of one value is zero, but the root would magnify its rounding error.
-    variance = jnp.maximum(stats.square_sum / stats.count - mean**2, 0) * (stats.count > 1)
+    variance = jnp.maximum(stats.square_sum / stats.count - mean**2, 0) * (stats.count > 1).astype(
+        mean.dtype
+    )
     return jnp.sqrt(variance + (mean - centre) ** 2)

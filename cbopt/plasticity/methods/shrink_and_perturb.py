@@ -1,5 +1,7 @@
 """Shrink and perturb: pull every weight towards zero, and add a little noise."""
 
+import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax
@@ -8,11 +10,14 @@ import optax
 from jax.typing import ArrayLike
 
 from cbopt._core.paths import PyTree
-from cbopt._core.trees import Mask
-from cbopt._core.validation import FRACTION, NONNEGATIVE, check, check_static_int
-from cbopt.plasticity import noise
-from cbopt.plasticity.guards import tick, when
-from cbopt.plasticity.wrapper import Step, Tensors, checked_inner, selected, wrap
+from cbopt._core.storage import scaled, widen
+from cbopt._core.trees import Mask, selected
+from cbopt._core.validation import FRACTION, NONNEGATIVE, check, check_count, real
+from cbopt.plasticity.method import Method
+from cbopt.plasticity.moments.slots import Change
+from cbopt.plasticity.pipeline import wrap
+from cbopt.plasticity.reset import noise
+from cbopt.plasticity.step import Step
 
 
 class ShrinkAndPerturbState(NamedTuple):
@@ -40,10 +45,10 @@ def shrink_and_perturb(
 ) -> optax.GradientTransformationExtraArgs:
     """After every `every`-th step of `inner`, sets θ ← shrink·θ + noise_std·ξ, with ξ ~ N(0, 1).
 
-    Like `continual_backprop`, it must come last in a chain.
+    Ash and Adams' own noise is a fresh initialisation, scaled down: for that, see `reset_layers`.
 
     Args:
-        inner: any optax optimizer. Its state is left alone.
+        inner: any optax optimizer. Its moments are left alone.
         key: the random key for the noise.
         shrink: the factor that the weights keep, such as 0.9999. It may be traced.
         noise_std: the noise's standard deviation. It may be traced.
@@ -62,34 +67,45 @@ def shrink_and_perturb(
     Reference:
         Ash and Adams, On warm-starting neural network training, NeurIPS 2020.
     """
-    inner = checked_inner(inner)
     noise.check_key(key)
     check(FRACTION, shrink=shrink)
     check(NONNEGATIVE, noise_std=noise_std)
-    check_static_int(1, every=every)
+    check_count(1, every=every)
+    return wrap(inner, _ShrinkAndPerturb(key, real(shrink), real(noise_std), every, mask))
 
-    def init(params: PyTree) -> ShrinkAndPerturbState:
-        selected(mask, params)
-        phase = jnp.zeros((), jnp.int32)
-        return ShrinkAndPerturbState(phase, noise.seed_from(key), inner.init(params))
 
-    def edit(
-        step: Step, results: Tensors, state: ShrinkAndPerturbState
-    ) -> tuple[Tensors, ShrinkAndPerturbState]:
-        phase, due = tick(state.phase, every)
-        paths = step.editable(mask, results)
+@dataclasses.dataclass(frozen=True)
+class _ShrinkAndPerturb(Method):
+    key: jax.Array
+    shrink: ArrayLike
+    noise_std: ArrayLike
+    every: int
+    mask: Mask | None
 
-        def perturb(carried: tuple[Tensors, jax.Array]) -> tuple[Tensors, jax.Array]:
-            results, seed = dict(carried[0]), carried[1]
+    name = "shrink_and_perturb"
+    state_type = ShrinkAndPerturbState
+    _handles_blocks = True
+
+    def init(self, params: PyTree) -> ShrinkAndPerturbState:
+        return ShrinkAndPerturbState(jnp.zeros((), jnp.int32), noise.seed_from(self.key), None)
+
+    def weights(
+        self, step: Step, state: ShrinkAndPerturbState
+    ) -> tuple[Step, ShrinkAndPerturbState]:
+        phase, due = step.tick(state.phase, self.every)
+        paths = step.editable(self.mask)
+
+        def perturb(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
             next_seed, *seeds = noise.split(seed, 1 + len(paths))
+            values = {}
             for path, path_seed in zip(paths, seeds, strict=True):
-                weight = step.weight(path, results[path])
-                weight = weight.astype(jnp.promote_types(weight.dtype, jnp.float32))
-                value = shrink * weight + noise_std * noise.normal(path_seed, weight)
-                results[path] = step.assign(path, results[path], due, value)
-            return results, jnp.where(due, next_seed, seed)
+                weight = widen(step.weight(path))
+                draw = noise.normal(path_seed, weight, step.shards[path]).astype(weight.dtype)
+                values[path] = scaled(self.shrink, weight) + scaled(self.noise_std, draw)
+            return step.move(values), next_seed
 
-        results, seed = when(due, perturb, (results, state.seed))
-        return results, state._replace(phase=phase, seed=seed)
+        step, seed = step.when(due, perturb, state.seed)
+        return step, state._replace(phase=phase, seed=seed)
 
-    return wrap("shrink_and_perturb", inner, ShrinkAndPerturbState, init, edit)
+    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
+        return selected(self.mask, params).keys() - frozen, "move"

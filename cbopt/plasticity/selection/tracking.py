@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cbopt.plasticity import readings
 from cbopt.plasticity.guards import when
-from cbopt.plasticity.utilities import ACTIVATION_SIGNALS, AVERAGED_SIGNALS, WEIGHT_SIGNALS, Utility
+from cbopt.plasticity.selection import readings
+from cbopt.plasticity.selection.records import Measure, Signals
+from cbopt.plasticity.selection.utilities import (
+    ACTIVATION_SIGNALS,
+    AVERAGED_SIGNALS,
+    WEIGHT_SIGNALS,
+    Utility,
+)
 from cbopt.units.stats import ActivationStats
-
-Signals = dict[str, jax.Array]
-Measure = Callable[[str], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,14 +77,19 @@ class Tracker:
         stats: ActivationStats | None,
         measure: Measure,
         sampled: jax.Array | bool,
+        existed: jax.Array,
     ) -> Signals:
-        """Takes one reading into the averages. A unit whose reading is not finite skips it."""
+        """Takes one reading into the averages.
+
+        A unit skips it if it is not finite, or if it is a reading of the unit's predecessor.
+        """
         if not self._averaged:
             return signals
 
         def average(signals: Signals) -> Signals:
             reading = self._reading(signals, stats, measure)
-            valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, reading.values()), sampled)
+            valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, reading.values()), existed)
+            valid &= sampled
             return signals | {
                 name: jnp.where(valid, self._blend(signals[name], value), signals[name])
                 for name, value in {**reading, "mass": jnp.float32(1)}.items()
@@ -123,3 +131,12 @@ class Tracker:
 
     def _corrected(self, average: jax.Array, mass: jax.Array) -> jax.Array:
         return average / jnp.where(mass > 0, mass, 1) if self.bias_correction else average
+
+
+def relative(utility: jax.Array, known: jax.Array | bool) -> tuple[jax.Array, jax.Array]:
+    """Each utility over its group's mean, and which of those are known.
+
+    One that has overflowed is left out, since beside it all the others would look useless.
+    """
+    known = known & jnp.isfinite(utility)
+    return utility / (jnp.mean(utility, -1, keepdims=True, where=known) + 1e-9), known

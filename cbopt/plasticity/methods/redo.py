@@ -1,39 +1,42 @@
 """ReDo: now and then, replace every unit that is far less active than its neighbours."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from cbopt._core.paths import PyTree
-from cbopt._core.validation import DECAY, check
-from cbopt.plasticity import utilities
-from cbopt.plasticity.tracking import Tracker
-from cbopt.plasticity.unit_resets import GroupState, replace_units
-from cbopt.units.declare import Units
+from cbopt._core.validation import DECAY, check, real
+from cbopt.plasticity.moments.slots import Moments
+from cbopt.plasticity.pipeline import wrap
+from cbopt.plasticity.replacement import Replacement
+from cbopt.plasticity.reset.fresh import Initial
+from cbopt.plasticity.selection import utilities
+from cbopt.plasticity.selection.binding import Networks, candidates
+from cbopt.plasticity.selection.records import Chooser, GroupState
+from cbopt.plasticity.selection.tracking import Tracker, relative
 from cbopt.units.layout import Group
 
 
 def redo(
     inner: optax.GradientTransformation,
-    units: Mapping[str, Units],
+    units: Networks,
     *,
     key: jax.Array,
     threshold: ArrayLike = 0.1,
     replace_every: int = 1000,
     utility: str | Callable[..., jax.Array] = "activation",
     utility_decay: ArrayLike = 0.0,
-    moments: str = "typical",
+    moments: Moments = "typical",
     fresh: PyTree | None = None,
+    initial: Initial | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Recycles dormant units.
 
     Every `replace_every` steps, each unit i with uᵢ / (meanₖ uₖ + 1e-9) ≤ `threshold` is replaced,
-    where u is the utility. It takes `activations=`, resets units and must come last in a chain,
-    all as `continual_backprop` does.
+    where u is the utility. It takes `activations=` and resets units as `continual_backprop` does.
 
     Args:
         inner: any optax optimizer.
@@ -48,6 +51,7 @@ def redo(
             batches, average over more of them.
         moments: as in `continual_backprop`.
         fresh: as in `continual_backprop`.
+        initial: as in `continual_backprop`.
 
     Example:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -63,38 +67,26 @@ def redo(
         Sokar et al., The dormant neuron phenomenon in deep reinforcement learning, ICML 2023.
     """
     check(DECAY, threshold=threshold, utility_decay=utility_decay)
-    return replace_units(
-        "redo",
-        inner,
-        units,
-        _Dormant(threshold),
-        Tracker(utilities.parse(utility), utility_decay, track_weights=False, bias_correction=True),
+    method = Replacement(
+        label="redo",
+        networks=candidates(units),
+        rater=Tracker(utilities.parse(utility), utility_decay, False, bias_correction=True),
+        chooser=_Dormant(real(threshold)),
         key=key,
         replace_every=replace_every,
-        sample_every=1,
         moments=moments,
         fresh=fresh,
+        initial=initial,
     )
+    return wrap(inner, method)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Dormant:
+class _Dormant(Chooser):
     threshold: ArrayLike
-
-    def initial_budget(self, group: Group) -> None:
-        return None
-
-    def takes_one(self, group: Group) -> bool:
-        return False
-
-    def plan(
-        self, name: str, record: GroupState, count: jax.Array, is_round: jax.Array | bool
-    ) -> tuple[GroupState, jax.Array]:
-        return record, jnp.asarray(is_round)
 
     def choose(
         self, group: Group, record: GroupState, known: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
-        known = jnp.broadcast_to(known, record.utility.shape)
-        mean = jnp.mean(record.utility, -1, keepdims=True, where=known)
-        return record, known & (record.utility / (mean + 1e-9) <= self.threshold)
+        score, known = relative(record.utility, known)
+        return record, known & (score <= self.threshold)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 # Read at every sampled step, and averaged.
 ACTIVATION_SIGNALS = ("mean", "magnitude", "deviation", "active")
-AVERAGED_SIGNALS = (*ACTIVATION_SIGNALS, "gradient")
+AVERAGED_SIGNALS = (*ACTIVATION_SIGNALS, "gradient", "outgoing_gradient")
 # Read when a replacement is due.
 WEIGHT_SIGNALS = ("incoming", "outgoing")
 SIGNALS = (*AVERAGED_SIGNALS, *WEIGHT_SIGNALS, "noise")
@@ -40,6 +40,7 @@ UTILITIES: dict[str, Callable[..., jax.Array]] = {
     "centered": _centered,
     "activation": lambda magnitude: magnitude,
     "gradient": lambda gradient: gradient,
+    "outgoing_gradient": lambda outgoing_gradient: outgoing_gradient,
 }
 
 

@@ -3,7 +3,7 @@
 XLA writes out whatever passes through a `cond`. An update that it would have fused with its
 gradient and with `apply_updates` then costs several times as much, which shows in plain SGD on
 small batches. Where a step replaces at most one slice along an axis, only that slice passes
-through, and a mask puts it in place outside.
+through, and a mask puts it in place outside. `Step.rewrite` still decides every value.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from cbopt.plasticity.shards import Shard, put
 from cbopt.plasticity.spans import entry_mask
-from cbopt.plasticity.wrapper import Tensors
+from cbopt.plasticity.step import Tensors
 from cbopt.units.layout import Group, Span
 
 Patch = tuple[jax.Array, jax.Array]

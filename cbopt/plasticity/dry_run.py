@@ -1,0 +1,167 @@
+"""Drives a user's pipeline for `check`, whatever the model's library and the wrappers."""
+
+import copy
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from cbopt._core import stepping, trees
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt._core.storage import widen
+from cbopt.plasticity import rehearsal
+from cbopt.plasticity.nesting import checked_inner
+from cbopt.plasticity.replacement import UnitResetState
+from cbopt.plasticity.reporting import states_in
+from cbopt.units.declare import Units
+from cbopt.units.observing.observe import observe
+from cbopt.units.program.nnx_state import is_node
+
+Arrays = dict[str, np.ndarray]
+_MOST_MICRO_STEPS = 1024
+_READ_FROM_ACTIVATIONS = {"mean", "magnitude", "deviation", "active", "utility", "silence"}
+
+
+class Point(NamedTuple):
+    """A point of the run, and the updates that led there."""
+
+    params: PyTree
+    state: optax.OptState
+    step: Arrays
+
+
+class DryRun:
+    """A pipeline and its loss.
+
+    Attributes:
+        start: the point before the first step.
+        gradient: the loss's gradient there.
+        pattern: a gradient with random signs, and the real one's size in each tensor.
+    """
+
+    def __init__(
+        self,
+        tx: optax.GradientTransformation,
+        units: Mapping[str, Units] | None,
+        loss_fn: Callable[..., Any],
+        model: PyTree,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        if not callable(loss_fn):
+            raise ValueError(
+                "The order is check(tx, units, loss_fn, params, *batch); got a "
+                f"{type(loss_fn).__name__} for loss_fn."
+            )
+        self._tx = checked_inner(tx, "tx")
+        params, merge = _parameters(model)
+
+        def loss(params: PyTree) -> jax.Array:
+            # Copies, since the loss may advance a random stream or update statistics in them.
+            own_args, own_kwargs = jax.tree.map(_copied, (args, kwargs), is_leaf=is_node)
+            result = loss_fn(merge(params), *own_args, **own_kwargs)
+            value = result[0] if isinstance(result, tuple) else result
+            if getattr(value, "shape", None) != ():
+                raise ValueError(
+                    "loss_fn must return one number, or a tuple that starts with it; got "
+                    f"{jax.tree.map(jnp.shape, value)}. Pass the loss, not the model."
+                )
+            return value
+
+        self.start = Point(params, self._tx.init(params), {})
+        self._value_and_grad = jax.jit(jax.value_and_grad(loss))
+        value, self._grads = self._value_and_grad(params)
+        self._extra = {"value": value, "value_fn": loss}
+        if units and _needs_activations(self.start.state):
+            self._extra["activations"] = jax.jit(observe(loss, units))(params)[1]
+        self.gradient = _arrays(self._grads)
+        sizes = {path: np.sqrt(np.mean(np.square(x))) for path, x in self.gradient.items()}
+        if not np.isfinite([*sizes.values()]).all() or not any(sizes.values()):
+            raise ValueError(
+                "The gradient of loss_fn is zero or not finite, so there is nothing to follow. "
+                "Pass a batch like those in training."
+            )
+        rng, least = np.random.default_rng(0), min(filter(None, sizes.values()))
+        self.pattern = {
+            path: (sizes[path] or least) * rng.choice(np.array([-1, 1], "f4"), x.shape)
+            for path, x in self.gradient.items()
+        }
+
+    def weights(self, point: Point) -> Arrays:
+        return _arrays(point.params)
+
+    def gradient_at(self, point: Point, changes: Arrays) -> Arrays:
+        return _arrays(self._value_and_grad(_filled(point.params, changes))[1])
+
+    def rehearse(
+        self, scene: rehearsal.Scene, point: Point, grads: Arrays
+    ) -> tuple[Point, rehearsal.Rehearsal]:
+        """One step of the optimizer, however many micro-steps that takes."""
+        params, state, tree = point.params, point.state, _filled(self._grads, grads)
+        for _ in range(_MOST_MICRO_STEPS):
+            with rehearsal.rehearse(scene) as done:
+                params, state, updates = self._advance(params, state, tree)
+            if _has_stepped(state):
+                break
+        return Point(params, state, _arrays(updates)), done
+
+    def warm_up(self, grads: Arrays, steps: int) -> Point:
+        """Fills the moments. The gradient's sign alternates, so that the weights stay put."""
+        advance = jax.jit(self._advance)
+        signed = [_filled(self._grads, {p: s * x for p, x in grads.items()}) for s in (1, -1)]
+        params, state, _ = self.start
+        for index in range(steps):
+            for _ in range(_MOST_MICRO_STEPS):
+                params, state = advance(params, state, signed[index % 2])[:2]
+                if _has_stepped(state):
+                    break
+        return Point(params, state, {})
+
+    def _advance(self, params: PyTree, state: optax.OptState, grads: PyTree) -> tuple[Any, ...]:
+        updates, state = self._tx.update(grads, state, params, grad=grads, **self._extra)
+        return stepping.apply_updates(params, updates), state, updates
+
+
+def _parameters(model: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """What the optimizer gets of `model`, and a function that makes the model from that."""
+    if is_node(model):
+        nnx = sys.modules["flax.nnx"]
+        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        return nnx.as_pure(params), lambda p: nnx.merge(graph, p, rest, copy=True)
+    leaves = leaves_by_path(model).items()
+    arrays = {
+        p: x for p, x in leaves if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
+    }
+    params = trees.mirror(model, jax.tree.map(jnp.asarray, arrays))
+    return params, lambda params: replace_leaves(model, leaves_by_path(params))
+
+
+def _copied(leaf: Any) -> Any:
+    return copy.deepcopy(leaf) if is_node(leaf) else leaf
+
+
+def _needs_activations(state: optax.OptState) -> bool:
+    records = (g for _, node, _ in states_in(state, UnitResetState) for g in node.groups.values())
+    return any(_READ_FROM_ACTIVATIONS & record.signals.keys() for record in records)
+
+
+def _has_stepped(state: optax.OptState) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, optax.MultiStepsState))
+    return all(node.mini_step == 0 for node in nodes if isinstance(node, optax.MultiStepsState))
+
+
+def _arrays(tree: PyTree) -> Arrays:
+    return {
+        p: np.asarray(widen(x)) for p, x in leaves_by_path(tree).items() if trees.is_trainable(x)
+    }
+
+
+def _filled(tree: PyTree, arrays: Arrays) -> PyTree:
+    """`tree` with these values, in its own dtypes and places."""
+    old = leaves_by_path(tree)
+    new = {p: jnp.zeros_like(old[p]) + x.astype(old[p].dtype) for p, x in arrays.items()}
+    return replace_leaves(tree, new)

@@ -1,0 +1,199 @@
+"""Continual backprop: a steady trickle of replacements, spent on the least useful mature units."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from cbopt._core.paths import PyTree
+from cbopt._core.storage import widen
+from cbopt._core.validation import DECAY, POSITIVE, check, check_count, check_flag, real
+from cbopt.plasticity import rehearsal
+from cbopt.plasticity.moments.slots import Change, Moments
+from cbopt.plasticity.pipeline import wrap
+from cbopt.plasticity.replacement import Groups, Replacement, UnitResetState
+from cbopt.plasticity.reset import fresh as fresh_weights
+from cbopt.plasticity.reset import noise
+from cbopt.plasticity.selection import measuring, utilities
+from cbopt.plasticity.selection.binding import Networks, candidates
+from cbopt.plasticity.selection.budgets import LeastUseful, Rates, check_rates
+from cbopt.plasticity.selection.records import GroupState
+from cbopt.plasticity.selection.tracking import Tracker, relative
+from cbopt.plasticity.spans import entry_mask
+from cbopt.plasticity.step import Step
+from cbopt.units.layout import Group
+
+
+def continual_backprop(
+    inner: optax.GradientTransformation,
+    units: Networks,
+    *,
+    key: jax.Array,
+    replacement_rate: Rates = 1e-4,
+    maturity_steps: ArrayLike = 100,
+    utility_decay: ArrayLike = 0.99,
+    utility: str | Callable[..., jax.Array] = "contribution",
+    replace_every: int = 1,
+    sample_every: int = 1,
+    track_weights: bool = False,
+    bias_correction: bool = True,
+    moments: Moments = "typical",
+    fresh: PyTree | None = None,
+    max_replacements: int | None = None,
+    initial: fresh_weights.Initial | None = None,
+    soft: ArrayLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps a network able to learn by replacing its least useful units as it trains.
+
+    After each step of `inner`, every unit ages by one and its statistics enter running averages.
+    Every `replace_every` steps a group's budget grows by rate × mature units × `replace_every`,
+    and its whole part is spent on the mature units of lowest utility, the lower index on a tie.
+    Their incoming weights are redrawn and their outgoing weights zeroed.
+
+    `update` and `cbopt.step` take `activations=`: for each group, the statistics from
+    `cbopt.observe` or `cbopt.activation_stats`, or an array with the units last.
+
+    Warning:
+        In an `optax.chain`, a transformation after this one would scale or clip the resets along
+        with the updates. Use `cbopt.chain`, and let `cbopt.check` try your pipeline.
+        Under `pmap` or `shard_map`, `psum` the statistics so that all replicas choose alike.
+
+    Args:
+        inner: any optax optimizer.
+        units: the groups of units, from `cbopt.find_units` or declared with `cbopt.Units`. If one
+            optimizer serves several networks, a list with the units of each.
+        key: the random key for fresh weights. Only `init` reads it.
+        replacement_rate: the share of mature units replaced per step: a number, a schedule, or a
+            mapping to either from groups' names, kinds such as `"head"`, or patterns such as `"*"`.
+            A name wins, and otherwise the last match. It may be traced.
+        maturity_steps: the age from which a unit may be replaced. It may be traced.
+        utility_decay: the decay of the running averages, per reading. It may be traced.
+        utility: `"contribution"` is mean |activation| × Σ|outgoing weights|. `"gradient"` and
+            `"outgoing_gradient"` need no activations.
+            The others are `"zero_contribution"`, `"adaptable_contribution"`,
+            `"feature_by_input"`, `"weight"`, `"adaptation"`, `"activation"`, `"random"` and
+            `"centered"`, which scores every non-negative unit zero. A function names the
+            signals it reads as its arguments: `lambda magnitude, outgoing: magnitude * outgoing`.
+        replace_every: steps between rounds of replacement.
+        sample_every: steps between readings of the statistics.
+        track_weights: whether weight norms enter the average at every reading, as in the paper.
+            That costs a pass over the weights. If false they are read when a replacement is due.
+        bias_correction: whether averages are divided by 1 - decay^readings, so that young units
+            are rated fairly.
+        moments: what a reset does to the inner state. `"typical"` clears first moments and fills
+            second moments with the mean over the group's other units. `"zero"` gives both their
+            initial value, and `"keep"` leaves both.
+        fresh: a parameter tree to copy fresh weights from. By default they are drawn uniformly
+            with each tensor's mean and variance at `init`. `Axis(init=)` overrides either.
+        max_replacements: the most replacements in one round, for each group and each copy in a
+            stack. The excess lapses.
+        initial: an initial parameter tree, or an initializer for the incoming weights, that gives
+            fresh weights their mean and variance. Pass it when `init` gets pretrained weights.
+        soft: if given, no unit is replaced outright. In each round a mature unit moves the share
+            rate × `replace_every` × min(1, 2·sigmoid(soft·(1 − u))) of the way to a reset, where
+            u is its utility over its group's mean. Biases and moments stay. CCBP, in
+            LucMc/continual-learning, takes 16, with
+            `replace_every=1000`, a rate of 1.5e-5 and `utility="gradient"`.
+
+    Example:
+        >>> import cbopt, jax, jax.numpy as jnp, optax
+        >>> params = {"w1": jnp.ones((2, 3)), "w2": jnp.ones((3, 1))}
+        >>> units = {"hidden": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}
+        >>> tx = cbopt.continual_backprop(
+        ...     optax.sgd(0.1), units, key=jax.random.key(0), replacement_rate=0.5, maturity_steps=1
+        ... )
+        >>> grads, h = optax.tree.zeros_like(params), jnp.array([[1.0, 0.0, 2.0]])
+        >>> params, _ = cbopt.step(tx, params, tx.init(params), grads, activations={"hidden": h})
+        >>> params["w2"].ravel().tolist()  # the silent unit was replaced
+        [1.0, 0.0, 1.0]
+
+    Reference:
+        Dohare et al., Loss of plasticity in deep continual learning, Nature 632, 2024.
+    """
+    networks = candidates(units)
+    check(POSITIVE, maturity_steps=maturity_steps)
+    check(DECAY, utility_decay=utility_decay)
+    check_flag(track_weights=track_weights, bias_correction=bias_correction)
+    if max_replacements is not None:
+        check_count(1, max_replacements=max_replacements)
+    check_rates(replacement_rate, [item for n in networks if n for item in n.items()])
+    build: Callable[..., Replacement] = Replacement
+    if soft is not None:
+        check(POSITIVE, soft=soft)
+        if max_replacements is not None:
+            raise ValueError("Soft resets replace no unit outright: leave max_replacements out.")
+        build = functools.partial(_SoftResets, sharpness=real(soft))
+    budget = (LeastUseful if soft is None else _EveryRound)(
+        replacement_rate, maturity_steps, replace_every, max_replacements
+    )
+    method = build(
+        label="continual_backprop",
+        networks=networks,
+        rater=Tracker(utilities.parse(utility), utility_decay, track_weights, bias_correction),
+        chooser=budget,
+        key=key,
+        replace_every=replace_every,
+        sample_every=sample_every,
+        moments=moments,
+        fresh=fresh,
+        initial=initial,
+    )
+    return wrap(inner, method)
+
+
+class _EveryRound(LeastUseful):
+    def plan(
+        self, group: Group, record: GroupState, count: jax.Array, is_round: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
+        return record, jnp.asarray(is_round)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _SoftResets(Replacement):
+    chooser: LeastUseful
+    sharpness: ArrayLike
+
+    resets = None
+
+    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
+        return super()._outlook(params, frozen)[0], "move"
+
+    def _replace(
+        self, step: Step, state: UnitResetState, groups: Groups, due: dict[str, jax.Array]
+    ) -> tuple[Step, UnitResetState]:
+        if rehearsal.current():
+            return super()._replace(step, state, groups, due)
+
+        def blend(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
+            next_seed, *seeds = noise.split(seed, 1 + len(groups))
+            moved: dict[str, jax.Array] = {}
+            for (name, group), group_seed in zip(groups.items(), seeds, strict=True):
+                share = jnp.where(due[name], self._share(step, state, group, group_seed), 0)
+                spans = group.incoming + group.outgoing
+                for span, span_seed in zip(spans, noise.split(group_seed, len(spans)), strict=True):
+                    shard = step.shards[span.path]
+                    weight = moved.get(span.path, widen(step.weight(span.path)))
+                    target = jnp.zeros_like(weight)
+                    if span in group.incoming:
+                        drawn = fresh_weights.draw(
+                            span, True, state.fresh, span_seed, weight, shard
+                        )
+                        target += drawn.astype(weight.dtype)
+                    shares = entry_mask(span, share.astype(weight.dtype), shard)
+                    moved[span.path] = weight + shares * (target - weight)
+            return step.move(moved), next_seed
+
+        step, seed = step.when(functools.reduce(jnp.logical_or, due.values()), blend, state.seed)
+        return step, state._replace(seed=seed)
+
+    def _share(self, step: Step, state: UnitResetState, group: Group, seed: jax.Array) -> jax.Array:
+        record = state.groups[group.name]
+        signals = self.rater.refresh(record.signals, measuring.of_step(group, step, seed))
+        score, known = relative(self.rater.utility_of(signals), self.rater.is_known(signals))
+        most = jnp.minimum(self.chooser.rate_at(group, state.count) * self.replace_every, 1)
+        share = most * jnp.minimum(1, 2 * jax.nn.sigmoid(self.sharpness * (1 - score)))
+        return jnp.where(known & self.chooser.mature(record), share, 0)

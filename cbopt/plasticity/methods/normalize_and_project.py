@@ -1,0 +1,118 @@
+"""Normalize and project: hold each hidden matrix at its initial norm."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbopt._core.matrices import Matrix, check_matrices
+from cbopt._core.meshes import replicated
+from cbopt._core.paths import PyTree
+from cbopt._core.storage import widen
+from cbopt._core.trees import Mask, selected
+from cbopt._core.validation import check_count
+from cbopt.plasticity.layers import matrices_among
+from cbopt.plasticity.method import Method
+from cbopt.plasticity.moments.slots import Change
+from cbopt.plasticity.pipeline import wrap
+from cbopt.plasticity.reset.fresh import state_key
+from cbopt.plasticity.step import Step
+
+
+class NormalizeAndProjectState(NamedTuple):
+    """The state of `normalize_and_project`.
+
+    Attributes:
+        phase: steps since the last projection.
+        norms: by path, the initial norm of each matrix in the tensor.
+        inner_state: the inner optimizer's state.
+    """
+
+    phase: jax.Array
+    norms: dict[str, jax.Array]
+    inner_state: optax.OptState
+
+
+def normalize_and_project(
+    inner: optax.GradientTransformation,
+    *,
+    every: int = 1,
+    matrices: Mapping[str, Matrix] | None = None,
+    mask: Mask | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """After every `every`-th step of `inner`, sets W ← W·‖W₀‖ / ‖W‖ in each hidden layer.
+
+    The model must do the normalizing, with a norm before each nonlinearity. Its output then
+    ignores ‖W‖, but a growing ‖W‖ would shrink every later step. With that gone, the learning rate
+    decays only if its schedule does. Biases, norm scales and matrices that start at zero are left
+    alone.
+
+    Args:
+        inner: any optax optimizer. Its moments are left alone.
+        every: steps between projections.
+        matrices: from `cbopt.find_matrices`, so that heads and embeddings are spared and the
+            layers of a stack are told apart. Without it, every tensor of rank two or more is one
+            matrix, and `mask` should leave out the output layer.
+        mask: the parameters to act on, as for weight decay. The default is all.
+
+    Example:
+        >>> import cbopt, jax.numpy as jnp, optax
+        >>> tx, params = cbopt.normalize_and_project(optax.sgd(1.0)), jnp.array([[5.0, 0.0]])
+        >>> cbopt.step(tx, params, tx.init(params), jnp.array([[-1.0, -8.0]]))[0].tolist()
+        [[3.0, 4.0]]
+
+    Reference:
+        Lyle et al., Normalization and effective learning rates in reinforcement learning, 2024.
+    """
+    check_count(1, every=every)
+    if matrices is not None:
+        check_matrices(matrices)
+    return wrap(inner, _Project(every, matrices, mask))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Project(Method):
+    every: int
+    matrices: Mapping[str, Matrix] | None
+    mask: Mask | None
+
+    name = "normalize_and_project"
+    state_type = NormalizeAndProjectState
+
+    def init(self, params: PyTree) -> NormalizeAndProjectState:
+        weights, hidden = selected(self.mask, params), self._hidden(params).items()
+        if not hidden:
+            raise ValueError(f"{self.name} found no hidden matrix. Check mask and matrices.")
+        norms = {state_key(path): _norm(weights[path], matrix) for path, matrix in hidden}
+        return NormalizeAndProjectState(jnp.zeros((), jnp.int32), norms, None)
+
+    def weights(
+        self, step: Step, state: NormalizeAndProjectState
+    ) -> tuple[Step, NormalizeAndProjectState]:
+        def project(step: Step, _: None) -> tuple[Step, None]:
+            weights, projected = step.weights, {}
+            for path, matrix in self._hidden(step.params).items():
+                if path in weights:
+                    initial, norm = state.norms[state_key(path)], _norm(weights[path], matrix)
+                    applies = (initial > 0) & (norm > 0) & jnp.isfinite(norm)
+                    factor = jnp.where(applies, initial / jnp.where(applies, norm, 1), 1)
+                    projected[path] = factor * widen(weights[path])
+            return step.move(projected), None
+
+        phase, due = step.tick(state.phase, self.every)
+        return step.when(due, project, None)[0], state._replace(phase=phase)
+
+    def _hidden(self, params: PyTree) -> dict[str, Matrix]:
+        found = matrices_among(self.matrices, params, self.mask)
+        return {path: matrix for path, matrix in found.items() if matrix.role == "hidden"}
+
+    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
+        return self._hidden(params).keys() - frozen, "move"
+
+
+def _norm(weight: jax.Array, matrix: Matrix) -> jax.Array:
+    squares = jnp.sum(jnp.square(widen(weight)), matrix.inputs + matrix.outputs, keepdims=True)
+    return jnp.sqrt(replicated(squares))

@@ -1,0 +1,144 @@
+"""Self-normalized resets: replace a unit once it has been silent for improbably long."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from cbopt._core.paths import PyTree
+from cbopt._core.validation import DECAY, check, real
+from cbopt.plasticity.moments.slots import Moments
+from cbopt.plasticity.pipeline import wrap
+from cbopt.plasticity.replacement import Replacement
+from cbopt.plasticity.reset.fresh import Initial
+from cbopt.plasticity.selection.binding import Networks, candidates
+from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Signals
+from cbopt.units.layout import Group
+from cbopt.units.stats import ActivationStats
+
+_FIRST_GAP = 1000.0
+_LEAST_SILENCE = 6  # Without it, a unit that nearly always fires would go after two silent steps.
+
+
+def snr(
+    inner: optax.GradientTransformation,
+    units: Networks,
+    *,
+    key: jax.Array,
+    threshold: ArrayLike = 0.08,
+    moments: Moments = "typical",
+    fresh: PyTree | None = None,
+    initial: Initial | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Replaces a unit when its present silence is unlikely, given its own earlier silences.
+
+    A unit is silent in a step if it is zero on the whole batch, so this needs an activation such
+    as ReLU. With a its silent steps in a row, and μ the mean length of its earlier silences::
+
+        when a silence ends:  μ ← 0.9μ + 0.1a   (μ is 1,000 before the first, and then its length)
+        replace the unit if a > 6 and (1 − 1/μ)^(a − 1) ≤ threshold
+
+    It takes `activations=` and resets units as `continual_backprop` does. `report` gives that
+    probability as the utility.
+
+    Args:
+        inner: any optax optimizer.
+        units: the groups of units.
+        key: the random key for fresh weights.
+        threshold: the probability at which a unit counts as dead. It may be traced.
+        moments: as in `continual_backprop`.
+        fresh: as in `continual_backprop`.
+        initial: as in `continual_backprop`.
+
+    Example:
+        >>> import cbopt, jax, jax.numpy as jnp, optax
+        >>> params = {"w1": jnp.ones((2, 2)), "w2": jnp.ones((2, 1))}
+        >>> units = {"hidden": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}
+        >>> tx = cbopt.snr(optax.sgd(0.0), units, key=jax.random.key(0))
+        >>> step = jax.jit(lambda p, s, h: cbopt.step(tx, p, s, p, activations={"hidden": h}))
+        >>> state = tx.init(params)
+        >>> for second in [0.0, 1.0] + [0.0] * 7:
+        ...     params, state = step(params, state, jnp.array([[1.0, second]]))
+        >>> params["w2"].ravel().tolist()
+        [1.0, 0.0]
+
+    Reference:
+        Farias and Jozefiak, Self-normalized resets for plasticity in continual learning, 2024.
+        This is the form with a geometric law for the silences, which needs no task boundaries.
+    """
+    check(DECAY, threshold=threshold)
+    method = Replacement(
+        label="snr",
+        networks=candidates(units),
+        rater=_Silences(),
+        chooser=_Unlikely(real(threshold)),
+        key=key,
+        moments=moments,
+        fresh=fresh,
+        initial=initial,
+    )
+    return wrap(inner, method)
+
+
+class _Silences:
+    """`silence` is the present one's length, and `gap` the mean of the earlier ones, or 0."""
+
+    needs_activations = True
+
+    def init(self, shape: tuple[int, ...], measure: Measure) -> Signals:
+        return {name: jnp.zeros(shape, jnp.float32) for name in ("gap", "silence")}
+
+    def check(self, signals: Signals) -> None:
+        if set(signals) != {"gap", "silence"}:
+            raise ValueError(
+                "This is another method's state, not snr's. Start from "
+                "tx.init(params)._replace(inner_state=state.inner_state)."
+            )
+
+    def refresh(self, signals: Signals, measure: Measure) -> Signals:
+        return signals
+
+    def forget(self, signals: Signals, units: jax.Array) -> Signals:
+        return {name: jnp.where(units, 0, signal) for name, signal in signals.items()}
+
+    def is_known(self, signals: Signals) -> bool:
+        return True
+
+    def utility_of(self, signals: Signals) -> jax.Array:
+        gap = jnp.where(signals["gap"] > 0, signals["gap"], _FIRST_GAP)
+        return jnp.maximum(1 - 1 / gap, 0) ** jnp.maximum(signals["silence"] - 1, 0)
+
+    def read(
+        self,
+        signals: Signals,
+        stats: ActivationStats | None,
+        measure: Measure,
+        sampled: jax.Array | bool,
+        existed: jax.Array,
+    ) -> Signals:
+        assert stats is not None
+        gap, silence = signals["gap"], signals["silence"]
+        counts, fired = existed & (stats.count > 0), stats.active > 0
+        mean = jnp.where(gap > 0, 0.9 * gap + 0.1 * silence, silence)
+        return {
+            "gap": jnp.where(counts & fired & (silence > 0), mean, gap),
+            "silence": jnp.where(counts, jnp.where(fired, 0, silence + 1), silence),
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unlikely(Chooser):
+    threshold: ArrayLike
+
+    def plan(
+        self, group: Group, record: GroupState, count: jax.Array, is_round: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
+        return record, self.choose(group, record, True)[1].any()
+
+    def choose(
+        self, group: Group, record: GroupState, known: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
+        is_long = record.signals["silence"] > _LEAST_SILENCE
+        return record, known & is_long & (record.utility <= self.threshold)

@@ -1,0 +1,1 @@
+"""How the state of an optimizer follows when weights are rewritten."""

@@ -1,0 +1,51 @@
+"""The states that have to follow a method's changes: the optimizer's, and the other methods'."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path
+from cbopt.plasticity.moments.probing import Probe
+from cbopt.plasticity.moments.slots import Change, Slot, find_slots
+from cbopt.plasticity.shards import put
+
+
+@dataclasses.dataclass(frozen=True)
+class Follower:
+    """The owner of a state.
+
+    Attributes:
+        tx: makes and advances that state.
+        follow: for a method, its `Method.follow`.
+    """
+
+    tx: optax.GradientTransformation
+    follow: Callable[..., Any] | None = None
+    _probes: dict[Any, Probe] = dataclasses.field(default_factory=dict)
+
+    def slots(
+        self, state: PyTree, params: PyTree, changed: Collection[str], change: Change
+    ) -> list[Slot]:
+        shapes = {path: getattr(x, "shape", ()) for path, x in leaves_by_path(params).items()}
+
+        def probe() -> Probe:
+            return self._probes.setdefault(tuple(shapes.items()), Probe(self.tx, params))
+
+        return find_slots(state, shapes, changed, change, probe)
+
+    def restart(self, state: PyTree, params: PyTree, masks: Mapping[int, Any]) -> PyTree:
+        """`state` with what `init` gives, where the mask for that leaf's index is set."""
+        if not masks:
+            return state
+        # An Equinox model also holds functions, which init has never seen.
+        arrays = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, params)
+        initial, paths = leaves_by_path(self.tx.init(arrays)), leaf_paths(state)
+        leaves, treedef = jax.tree.flatten(state)
+        for index, mask in masks.items():
+            if not jnp.issubdtype(jnp.result_type(leaves[index]), jax.dtypes.prng_key):
+                leaves[index] = put(mask, initial[paths[index]], jnp.asarray(leaves[index]))
+        return jax.tree.unflatten(treedef, leaves)

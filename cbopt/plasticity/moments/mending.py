@@ -1,0 +1,90 @@
+"""Mends one leaf of a state, where its parameter was reset."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cbopt._core import storage
+from cbopt._core.storage import widen
+from cbopt.plasticity.guards import when
+from cbopt.plasticity.moments.roles import Role
+from cbopt.plasticity.moments.slots import Slot
+from cbopt.plasticity.shards import Shard, put
+
+_OUTLIER_RATIO = 1e10
+
+
+class Region(NamedTuple):
+    """Reset entries of one tensor. Both masks broadcast against it.
+
+    Attributes:
+        reset: the entries that were reset.
+        peers: the entries whose mean is typical.
+        axes: the axes along which that mean is taken.
+    """
+
+    reset: jax.Array
+    peers: jax.Array
+    axes: tuple[int, ...]
+
+
+def union(regions: Sequence[Region]) -> jax.Array:
+    return functools.reduce(jnp.logical_or, (region.reset for region in regions))
+
+
+def mend(
+    slot: Slot,
+    leaf: jax.Array,
+    regions: Sequence[Region],
+    shard: Shard,
+    weights: tuple[jax.Array, jax.Array],
+    keep: ArrayLike | None,
+) -> jax.Array:
+    """`weights` are the tensor before and after the reset, which kept the share `keep` of it."""
+    if slot.role in (Role.WEIGHTS, Role.ANCHOR):
+        before, after = map(widen, weights)
+        value = after if keep is None else after + keep * (widen(leaf) - before)
+        return put(union(regions), value, leaf)
+    if slot.role is Role.OFFSET and keep is not None:
+        return put(union(regions), keep * widen(leaf), leaf)
+    if slot.role in (Role.FIRST, Role.OFFSET):
+        return put(union(regions), 0, leaf)
+    is_packed = slot.role is Role.PACKED
+    moment = (storage.unpack_squares if is_packed else widen)(leaf).reshape(slot.shape)
+    for region in regions:
+        # A factor that is shared by units, or by the copies in a stack, is not one unit's own.
+        if all(n in (1, own) for n, own in zip(region.reset.shape, slot.shape, strict=True)):
+            typical, count = _typical(moment, region, shard)
+            # With no peers left the old values are the best guess there is.
+            moment = put(region.reset & (count > 0), typical, moment)
+    moment = moment.reshape(leaf.shape)
+    if jnp.issubdtype(leaf.dtype, jnp.integer):
+        moment = jnp.ceil(moment)  # Too small a second moment is the greater harm.
+    return storage.pack_squares(moment, leaf.dtype) if is_packed else moment.astype(leaf.dtype)
+
+
+def _typical(moment: jax.Array, region: Region, shard: Shard) -> tuple[jax.Array, jax.Array]:
+    """The mean over the peers, and their number."""
+
+    def count(mask: jax.Array) -> jax.Array:
+        return shard.sum(mask.astype(moment.dtype), region.axes)
+
+    def mean(peers: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total, number = shard.sum(put(~peers, 0, moment), region.axes), count(peers)
+        return total / jnp.maximum(number, 1), jnp.zeros_like(total) + number
+
+    def without_outliers(_: object) -> tuple[jax.Array, jax.Array]:
+        finite = region.peers & jnp.isfinite(moment)
+        largest = shard.max(put(~finite, 0, moment), region.axes)
+        small = finite & (moment < largest / _OUTLIER_RATIO)
+        are_outliers = count(small & (moment > 0)) >= 0.75 * count(finite)
+        return mean(small | (finite & ~are_outliers))
+
+    # One spike in a gradient would otherwise freeze every later unit. Looking for it costs more
+    # passes, so that is left to means which are large enough to hide one.
+    plain = mean(region.peers)
+    return when(~(plain[0] < 1), without_outliers, plain)

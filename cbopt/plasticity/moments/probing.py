@@ -1,0 +1,140 @@
+"""Tells what unknown state is from how it responds, in a trial on stand-in parameters.
+
+A first moment flips with the gradient's sign. A second moment does not, and is larger where the
+gradient is. A copy of the weights starts as one. Whatever fits none of these stays unknown.
+"""
+
+import concurrent.futures
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt.plasticity.moments.roles import Role
+
+_MOST_ENTRIES = 1 << 16
+_STAND_IN_LENGTH = 8
+# The second trial is for state that has not moved: it may be quantised, or wait for micro-steps.
+_TRIALS = ((3, 0.01), (1025, 1.0))
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class ProbeError(Exception):
+    """The optimizer does not run on stand-ins, for example because it needs more arguments."""
+
+
+class Probe:
+    """Trials of one optimizer on parameters of one structure. Each is run once, when needed."""
+
+    def __init__(self, tx: optax.GradientTransformation, params: PyTree) -> None:
+        sizes = (math.prod(getattr(leaf, "shape", ())) for leaf in jax.tree.leaves(params))
+        longest = math.inf if sum(sizes) <= _MOST_ENTRIES else _STAND_IN_LENGTH
+
+        def stand_in(leaf: Any) -> np.ndarray | None:
+            if not hasattr(leaf, "dtype"):
+                return None
+            dtype = np.float32 if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf.dtype
+            return np.zeros([int(min(length, longest)) for length in leaf.shape], dtype)
+
+        self._tx, self._zeros = tx, jax.tree.map(stand_in, params)
+        self._trial = functools.cache(self._run_trial)
+
+    def follows_weights(self, leaves: Sequence[str]) -> bool:
+        """Whether `init` makes these leaves of the state from the weights."""
+        return not _same(*(_joined(state, leaves) for state in self._starts))
+
+    def role(self, leaves: Sequence[str], owners: Sequence[str] | None) -> Role:
+        """The role of one field's leaves. `owners` are their parameters, if they mirror any."""
+        start = _joined(self._starts[0], leaves)
+        for steps, size in _TRIALS:
+            up, down, idle = (_joined(state, leaves) for state in self._trial(steps, size))
+            if not _same(up, start):
+                break
+        if self.follows_weights(leaves):
+            is_copy = owners and _same(start, _joined(leaves_by_path(self._weights(1)), owners))
+            return Role.WEIGHTS if is_copy and not _same(up, down) else Role.DERIVED
+        if _same(up, down) and _same(up, idle):
+            return Role.CLOCK
+        if owners is None:
+            return Role.UNKNOWN
+        scale = np.linalg.norm(up - start)
+        if not start.any() and np.linalg.norm(up + down) < 0.1 * scale:
+            return Role.FIRST
+        is_large = np.abs(_joined(leaves_by_path(self._gradients(1.0)), owners)) > 1
+        growth = up - start
+        grows = is_large.any() and growth[is_large].mean() > 1.5 * abs(growth[~is_large].mean())
+        is_even = np.linalg.norm(up - down) < 0.1 * scale
+        return Role.SECOND if grows and is_even and (up >= 0).all() else Role.UNKNOWN
+
+    def _weights(self, factor: float) -> PyTree:
+        # Small, so that weight decay does not hide the gradient.
+        return self._filled(lambda index: factor * 1e-4 * (1 + index % 5))
+
+    def _gradients(self, size: float) -> PyTree:
+        return self._filled(lambda index: size * np.array([1, 4, -1, -4])[index % 4])
+
+    def _filled(self, values: Callable[[np.ndarray], np.ndarray]) -> PyTree:
+        return jax.tree.map(
+            lambda x: values(np.arange(x.size)).reshape(x.shape).astype(x.dtype), self._zeros
+        )
+
+    @functools.cached_property
+    def _starts(self) -> list[Arrays]:
+        return _evaluated(self._tx.init, [(self._weights(1),), (self._weights(3),)])
+
+    def _run_trial(self, steps: int, size: float) -> list[Arrays]:
+        def train(weights: PyTree, grads: PyTree) -> optax.OptState:
+            def advance(_: int, state: optax.OptState) -> optax.OptState:
+                return self._tx.update(grads, state, weights)[1]
+
+            # The first step may change dtypes, which a loop may not.
+            return jax.lax.fori_loop(1, steps, advance, advance(0, self._tx.init(weights)))
+
+        runs = [(1, size), (1, -size), (3, 0.0)]
+        return _evaluated(train, [(self._weights(w), self._gradients(g)) for w, g in runs])
+
+
+def _evaluated(fn: Callable[..., PyTree], calls: Sequence[tuple[PyTree, ...]]) -> list[Arrays]:
+    """The leaves of `fn(*call)` for each call, as numbers even while a step is being traced."""
+
+    def evaluate() -> list[Arrays]:
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*calls[0])
+        # A traced hyperparameter has no value yet. One half suits rates and decays alike.
+        consts = [
+            np.full(x.shape, 0.5).astype(x.dtype) if isinstance(x, jax.core.Tracer) else x
+            for x in closed.consts
+        ]
+        run = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr, consts))
+        states = (
+            jax.tree.unflatten(jax.tree.structure(shapes), run(*jax.tree.leaves(c))) for c in calls
+        )
+        return [{p: _numbers(x) for p, x in leaves_by_path(state).items()} for state in states]
+
+    # JAX keeps its traces and meshes for each thread, so a new one is outside all of them.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        trial = thread.submit(evaluate)
+    if error := trial.exception():
+        raise ProbeError(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
+    return trial.result()
+
+
+def _numbers(leaf: jax.Array) -> np.ndarray:
+    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+
+
+def _joined(arrays: Arrays, paths: Sequence[str]) -> np.ndarray:
+    if missing := set(paths) - set(arrays):
+        raise ProbeError(f"on small parameters its state has no {min(missing)!r}")
+    return np.concatenate([arrays[path].real.astype(float).ravel() for path in paths])
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and np.array_equal(a, b, equal_nan=True)

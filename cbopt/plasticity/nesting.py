@@ -1,0 +1,186 @@
+"""The stages of a nest: how their states lie inside each other, and what may hide where."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import optax
+
+from cbopt._core.paths import PyTree, leaf_paths
+from cbopt.plasticity.method import Method
+from cbopt.plasticity.moments.followers import Follower
+from cbopt.plasticity.moments.roles import register_state
+from cbopt.plasticity.rehearsal import Rehearsal
+
+Members = tuple[optax.GradientTransformationExtraArgs, ...]
+LinkState = tuple[tuple[optax.OptState, ...], tuple[optax.OptState, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """The members of a `cbopt.chain` that stand before and after the rest of the nest."""
+
+    before: Members
+    after: Members
+
+    def enter(
+        self, grads: PyTree, state: LinkState, params: PyTree, extra: Mapping[str, Any]
+    ) -> tuple[PyTree, LinkState]:
+        grads, before = _chained(self.before).update(grads, state[0], params, **extra)
+        return grads, (before, state[1])
+
+    def leave(
+        self, updates: PyTree, state: LinkState, params: PyTree, extra: Mapping[str, Any]
+    ) -> tuple[PyTree, LinkState]:
+        updates, after = _chained(self.after).update(updates, state[1], params, **extra)
+        return updates, (state[0], after)
+
+
+def _chained(members: Members) -> optax.GradientTransformationExtraArgs:
+    if members:
+        return optax.chain(*members)
+    return optax.GradientTransformationExtraArgs(lambda _: (), lambda x, *_, **extra: (x, ()))
+
+
+Stage = Method | Link
+_method_of: dict[type, type[Method]] = {}
+
+
+def checked_inner(inner: Any, label: str = "inner") -> optax.GradientTransformationExtraArgs:
+    """`inner`, taking extra arguments."""
+    if isinstance(inner, optax.MultiSteps):  # it takes them, but its type does not say so
+        return optax.GradientTransformationExtraArgs(inner.init, inner.update)
+    if not (callable(getattr(inner, "init", None)) and callable(getattr(inner, "update", None))):
+        raise ValueError(
+            f"{label} must be an optax transformation, such as cbopt.adam(1e-3); got {inner!r}."
+        )
+    return optax.with_extra_args_support(inner)
+
+
+def enrol(method: Method) -> None:
+    """Makes the method's state known by its type, so that it is found inside any wrapper."""
+    if not isinstance(method, Method):
+        raise ValueError(f"method must be an instance of a cbopt.extend.Method; got {method!r}.")
+    fields = getattr(getattr(method, "state_type", None), "_fields", ())
+    if "inner_state" not in fields:
+        raise ValueError(
+            f"{method.name}.state_type must be a NamedTuple with a field named inner_state."
+        )
+    shared: dict[str, Any] = {field: "shared" for field in fields if field != "inner_state"}
+    register_state(method.state_type, **shared | dict(method.roles))
+    _method_of[method.state_type] = type(method)
+
+
+def follower(stage: Stage) -> Follower:
+    if isinstance(stage, Link):
+        return Follower(optax.chain(_chained(stage.before), _chained(stage.after)))
+    # All of a method's fields have a role, so nothing ever runs this update.
+    return Follower(optax.GradientTransformation(stage.init, None), stage.follow)
+
+
+def without_methods(
+    stages: Sequence[Stage], optimizer: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    for link in reversed([stage for stage in stages if isinstance(stage, Link)]):
+        optimizer = optax.chain(*link.before, optimizer, *link.after)
+    return optimizer
+
+
+def rescales(stage: Stage) -> bool:
+    """Whether the stage acts on the optimizer's updates."""
+    return bool(stage.after) if isinstance(stage, Link) else stage._overrides("updates")
+
+
+def is_cast(method: Method, rehearsal: Rehearsal | None) -> bool:
+    """Whether the method may change weights in this step."""
+    if rehearsal is None or not method._overrides("weights"):
+        return rehearsal is None
+    return rehearsal.scene == ("replace" if method._replaces_units else "everything")
+
+
+def outline(stage: Stage, placeholder: PyTree) -> Any:
+    """A state with `placeholder` in each field that mirrors the parameters."""
+    if isinstance(stage, Link):
+        return follower(stage).tx.init(placeholder)
+    mirrors = {field for field, role in stage.roles.items() if role not in ("shared", "history")}
+    return stage.state_type(*(placeholder if f in mirrors else 0 for f in stage.state_type._fields))
+
+
+def split(stages: Sequence[Stage], state: Any) -> list[Any]:
+    """Each stage's own state, and then the optimizer's."""
+    states: list[Any] = []
+    for stage in stages:
+        if isinstance(stage, Link):
+            middle, members = len(stage.before), len(stage.before) + 1 + len(stage.after)
+            if not isinstance(state, tuple | list) or len(state) != members:
+                raise ValueError(
+                    f"This chain has {members} members, and needs the tuple of states that its "
+                    f"init made, not this {type(state).__name__}."
+                )
+            states.append((tuple(state[:middle]), tuple(state[middle + 1 :])))
+            state = state[middle]
+            continue
+        if not isinstance(state, stage.state_type):
+            raise ValueError(
+                f"{stage.name} needs the state that its own init made, not a "
+                f"{type(state).__name__}. Restore a checkpoint into tx.init(params) as the "
+                "target. To go on from a plain optimizer's state, use "
+                "tx.init(params)._replace(inner_state=that_state)."
+            )
+        states.append(state._replace(inner_state=None))
+        state = state.inner_state
+    return [*states, state]
+
+
+def join(stages: Sequence[Stage], states: Sequence[Any]) -> optax.OptState:
+    state = states[-1]
+    for stage, own in zip(reversed(stages), reversed(states[:-1]), strict=True):
+        is_link = isinstance(stage, Link)
+        state = (*own[0], state, *own[1]) if is_link else own._replace(inner_state=state)
+    return state
+
+
+def hidden_methods(states: Sequence[Any]) -> list[type[Method]]:
+    """The methods inside wrappers that are not cbopt's, from the states that `split` gives."""
+    own = [state for state in states if type(state) in _method_of and state.inner_state is None]
+    return _methods_in([state for state in states if not any(state is x for x in own)])
+
+
+def _methods_in(tree: PyTree) -> list[type[Method]]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: type(node) in _method_of)
+    return [
+        method
+        for node in nodes
+        if type(node) in _method_of
+        for method in (_method_of[type(node)], *_methods_in(node.inner_state))
+    ]
+
+
+def check_hidden(
+    stages: Sequence[Stage], followers: Sequence[Follower], states: Sequence[Any], params: PyTree
+) -> None:
+    """Raises if a method that the nest cannot see changes weights in a way that it must see."""
+
+    def editors(tree: PyTree) -> list[type[Method]]:
+        return [method for method in _methods_in(tree) if method.weights is not Method.weights]
+
+    inside = editors(states[-1])
+    for stage, owner, state in zip(stages, followers, states, strict=False):
+        is_link = isinstance(stage, Link)
+        if (is_link and editors(state)) or (inside and rescales(stage)):
+            raise ValueError(
+                "A method that changes weights is inside a wrapper that is not cbopt's, such as "
+                "optax.chain or optax.MultiSteps, and what comes after it would rescale those "
+                "changes. Move that wrapper to the outside, or inside the method."
+            )
+        resets = {method.resets for method in inside} - {None}
+        keeps_ages = isinstance(stage, Method) and stage._replaces_units and "units" in resets
+        if keeps_ages or (resets and owner.slots(state, params, leaf_paths(params), "typical")):
+            name = stage.name if isinstance(stage, Method) else "The chain's first members"
+            raise ValueError(
+                f"{name} must follow the resets of a method inside it, but a wrapper that is not "
+                "cbopt's stands between them, so the old weights would be remembered. Use "
+                "cbopt.chain for optax.chain; put MultiSteps, apply_if_finite and the like around "
+                "both; or swap the two, so that the method that resets is the outer one."
+            )

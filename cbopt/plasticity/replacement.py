@@ -1,0 +1,289 @@
+"""What all methods that replace units share. Each brings only a `Rater` and a `Chooser`."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.validation import INT32_MAX, check_choice, check_count
+from cbopt.plasticity import rehearsal
+from cbopt.plasticity.guards import tick, when
+from cbopt.plasticity.method import Method
+from cbopt.plasticity.moments.slots import Change, Moments
+from cbopt.plasticity.reset import fresh, noise
+from cbopt.plasticity.reset.slices import Patcher
+from cbopt.plasticity.reset.units import unit_resets
+from cbopt.plasticity.selection import measuring
+from cbopt.plasticity.selection.binding import bind
+from cbopt.plasticity.selection.readings import checked_stats
+from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Rater
+from cbopt.plasticity.shards import find_shards, put, vary_like, varying_axes
+from cbopt.plasticity.spans import unit_sums
+from cbopt.plasticity.step import Step, Tensors
+from cbopt.units.declare import Units
+from cbopt.units.layout import Group
+from cbopt.units.stats import ActivationStats
+
+Groups = Mapping[str, Group]
+
+
+class UnitResetState(NamedTuple):
+    """The state of `continual_backprop`, `redo` and `snr`. Counters stop at the limit of int32.
+
+    Attributes:
+        count: steps so far.
+        sample_phase: steps since statistics were last read.
+        replace_phase: steps since the last round of replacements.
+        seed: the random stream, as two uint32 words.
+        groups: a record for each group, by name.
+        fresh: by path, a tensor's initial mean and deviation, or its copy in the fresh model.
+        inner_state: the inner optimizer's state.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    sample_phase: jax.Array
+    replace_phase: jax.Array
+    seed: jax.Array
+    groups: dict[str, GroupState]
+    fresh: dict[str, Any]
+    inner_state: optax.OptState
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Replacement(Method):
+    """Rates units at every step, and replaces those that the chooser picks."""
+
+    label: str
+    networks: Sequence[Mapping[str, Units] | None]
+    rater: Rater
+    chooser: Chooser
+    key: jax.Array
+    replace_every: int = 1
+    sample_every: int = 1
+    moments: Moments = "typical"
+    fresh: PyTree | None = None
+    initial: Any = None
+
+    state_type = UnitResetState
+    keywords = ("activations",)
+    resets: ClassVar[Literal["units"] | None] = "units"
+    _handles_blocks = _replaces_units = True
+
+    def __post_init__(self) -> None:
+        noise.check_key(self.key)
+        check_count(1, replace_every=self.replace_every, sample_every=self.sample_every)
+        check_choice(("typical", "zero", "keep"), moments=self.moments)
+        if self.fresh is not None and self.initial is not None:
+            raise ValueError("Give fresh, for the new weights themselves, or initial, not both.")
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    def init(self, params: PyTree) -> UnitResetState:
+        weights, groups = leaves_by_path(params), bind(self.networks, params)
+        shards, seed = find_shards(weights), noise.seed_from(self.key)
+
+        def record(group: Group) -> GroupState:
+            measure = measuring.of_weights(group, weights.__getitem__, shards, seed)
+            signals = self.rater.init(group.shape, measure)
+            utility = jnp.array(self.rater.utility_of(signals))  # a copy: it may be a signal
+            age, budget = jnp.zeros(group.shape, jnp.int32), self.chooser.initial_budget(group)
+            return GroupState(age, utility, signals, budget, _counter())
+
+        records = {name: record(group) for name, group in groups.items()}
+        # Where `shard_map` gives each device its own run, ages and budgets will differ too.
+        records = vary_like(records, (records, seed))
+        sources = fresh.remember(groups, weights, self.fresh, self.initial, seed)
+        return UnitResetState(_counter(), _counter(), _counter(), seed, records, sources, None)
+
+    def gradient(self, step: Step, state: UnitResetState) -> tuple[Tensors, UnitResetState]:
+        # Before any method replaces one, so that afterwards age 0 means "replaced in this step".
+        aged = {n: g._replace(age=optax.safe_increment(g.age)) for n, g in state.groups.items()}
+        return {}, state._replace(groups=aged)
+
+    def weights(self, step: Step, state: UnitResetState) -> tuple[Step, UnitResetState]:
+        groups = self._groups(step, state)
+        if not groups:
+            return step, state
+        _check_trained(groups, step.results.keys(), step.frozen)
+        fresh.check_sources(fresh.drawn_spans(groups), state.fresh, copies=self.fresh is not None)
+        if directions := rehearsal.current():
+            directions.groups.update(groups)
+        state, due = self._rate(step, state, groups)
+        step, state = self._replace(step, state, groups, due)
+        return step, state._replace(count=optax.safe_increment(state.count))
+
+    def follow(self, step: Step, state: UnitResetState, renewed: Tensors) -> UnitResetState:
+        """A unit whose incoming weights are all new is a new unit."""
+
+        def kept(path: str) -> jax.Array:
+            return put(renewed[path], 0, jnp.ones_like(step.old[path], jnp.float32))
+
+        records = dict(state.groups)
+        for name, group in self._groups(step, state).items():
+            if all(span.path in renewed for span in group.incoming):
+                is_new = unit_sums(group.incoming, kept, step.shards) == 0
+                records[name] = self._renewed(records[name], is_new)
+        return state._replace(groups=records)
+
+    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
+        groups = bind(self.networks, params)
+        _check_trained(groups, leaves_by_path(params).keys(), frozen)
+        return _paths(groups), self.moments
+
+    def _group_names(self) -> set[str]:
+        return {name for network in self.networks for name in network or ()}
+
+    def _groups(self, step: Step, state: UnitResetState) -> dict[str, Group]:
+        whole = {
+            path: jax.ShapeDtypeStruct(step.shards[path].whole_shape, jnp.result_type(leaf))
+            for path, leaf in step.old.items()
+            if hasattr(leaf, "dtype")
+        }
+        # A state saved before find_units found some of the groups goes on without them.
+        bound = bind(self.networks, whole).items()
+        groups = {name: g for name, g in bound if g.edition == 1 or name in state.groups}
+        expected = {name: group.shape for name, group in groups.items()}
+        found = {name: record.age.shape for name, record in state.groups.items()}
+        if found != expected:
+            raise ValueError(
+                f"The state is for the units {found}, but these parameters have {expected}. Use "
+                "the units that the state was made with, or call init again. If shard_map splits "
+                "the parameters, call init outside it and pass their PartitionSpecs as "
+                "param_specs=."
+            )
+        return groups
+
+    def _rate(
+        self, step: Step, state: UnitResetState, groups: Groups
+    ) -> tuple[UnitResetState, dict[str, jax.Array]]:
+        """The state after this step's readings, and whether each group is due for a replacement."""
+        stats: dict[str, ActivationStats] = {}
+        if self.rater.needs_activations:
+            stats = checked_stats(step.extra.get("activations"), groups, step.groups, self.label)
+        _check_replicas_agree(stats, step, state)
+        sample_phase, sampled = tick(state.sample_phase, self.sample_every)
+        replace_phase, is_round = tick(state.replace_phase, self.replace_every)
+        records, due, chooser = dict(state.groups), {}, self.chooser.among(groups)
+        for name, record in state.groups.items():
+            self.rater.check(record.signals)
+            if self.rater.needs_activations and name not in stats:
+                due[name] = jnp.zeros((), bool)
+                continue
+            measure = measuring.of_step(groups[name], step, state.seed)
+            signals = self.rater.read(
+                record.signals, stats.get(name), measure, sampled, record.age > 0
+            )
+            record = record._replace(signals=signals, utility=self.rater.utility_of(signals))
+            records[name], due[name] = chooser.plan(groups[name], record, state.count, is_round)
+        state = state._replace(sample_phase=sample_phase, replace_phase=replace_phase)
+        return state._replace(groups=records), due
+
+    def _replace(
+        self, step: Step, state: UnitResetState, groups: Groups, due: dict[str, jax.Array]
+    ) -> tuple[Step, UnitResetState]:
+        chooser = _Rehearsed() if rehearsal.current() else self.chooser.among(groups)
+        due = dict.fromkeys(due, jnp.ones((), bool)) if rehearsal.current() else due
+        any_due = functools.reduce(jnp.logical_or, due.values())
+        # An update made from state that is then mended has to be written out in any case.
+        stateful = step.followed(_paths(groups), self.moments)
+        fusable = step.results.keys() - stateful if step.additive else set()
+        patcher = Patcher.of(groups, fusable, chooser.takes_one, step.shards)
+        whole, blanks = patcher.split(step.results)
+
+        def replace(carried: Any) -> Any:
+            whole, _, states, records, seed = carried
+            next_seed, draw_seed, *group_seeds = noise.split(seed, 2 + len(groups))
+            now = dataclasses.replace(step, results=step.results | whole, states=states)
+            chosen, records = {}, dict(records)
+            for (name, group), group_seed in zip(groups.items(), group_seeds, strict=True):
+                measure = measuring.of_step(group, now, group_seed)
+                records[name], chosen[name] = self._choose(
+                    chooser, group, records[name], due[name], measure
+                )
+            now = dataclasses.replace(now, results=patcher.split(step.results)[1] | whole)
+            resets = unit_resets(groups, chosen, state.fresh, draw_seed, step.shards)
+            now = now.rewrite(resets, self.moments)
+            whole, patches = patcher.split(now.results)[0], patcher.cut(now.results, chosen)
+            return whole, patches, now.states, records, jnp.where(any_due, next_seed, seed)
+
+        # Only what may change passes through the condition.
+        whole = {path: whole[path] for path in _paths(groups) if path in whole}
+        nobody = {name: jnp.zeros(group.shape, bool) for name, group in groups.items()}
+        carried = (whole, patcher.cut(blanks, nobody), step.states, state.groups, state.seed)
+        whole, patches, states, records, seed = when(any_due, replace, carried)
+        results = patcher.apply(step.results | whole, patches)
+        step = dataclasses.replace(step, results=results, states=states)
+        return step, state._replace(groups=records, seed=seed)
+
+    def _choose(
+        self, chooser: Chooser, group: Group, record: GroupState, due: jax.Array, measure: Measure
+    ) -> tuple[GroupState, jax.Array]:
+        def choose(unchanged: tuple[GroupState, jax.Array]) -> tuple[GroupState, jax.Array]:
+            signals = self.rater.refresh(record.signals, measure)
+            rated = record._replace(signals=signals, utility=self.rater.utility_of(signals))
+            # A unit that another method has just replaced has had its turn.
+            rated, chosen = chooser.choose(
+                group, rated, self.rater.is_known(signals) & (rated.age > 0)
+            )
+            room = INT32_MAX - rated.replacements
+            total = rated.replacements + jnp.minimum(chosen.sum(dtype=jnp.int32), room)
+            renewed = self._renewed(rated, chosen)._replace(replacements=total)
+            return optax.tree.where(due, (renewed, chosen), unchanged)
+
+        return when(due, choose, (record, jnp.zeros_like(record.age, bool)))
+
+    def _renewed(self, record: GroupState, units: jax.Array) -> GroupState:
+        return record._replace(
+            age=jnp.where(units, 0, record.age),
+            utility=jnp.where(units, 0, record.utility),
+            signals=self.rater.forget(record.signals, units),
+        )
+
+
+class _Rehearsed(Chooser):
+    def choose(
+        self, group: Group, record: GroupState, known: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
+        return record, rehearsal.cast(group)
+
+
+def _counter() -> jax.Array:
+    return jnp.zeros((), jnp.int32)
+
+
+def _paths(groups: Groups) -> list[str]:
+    return list(dict.fromkeys(span.path for group in groups.values() for span in group.spans))
+
+
+def _check_trained(groups: Groups, with_gradient: Collection[str], frozen: Collection[str]) -> None:
+    for group in groups.values():
+        for path in (span.path for span in group.spans):
+            if path in frozen or path not in with_gradient:
+                cause = "the optimizer freezes it" if path in frozen else "its gradient is None"
+                raise ValueError(
+                    f"Group {group.name!r} resets {path!r}, but {cause}, so it could never learn "
+                    f"again. Train that tensor, or drop the group: units.without({group.name!r})."
+                )
+
+
+def _check_replicas_agree(stats: Mapping[str, Any], step: Step, state: UnitResetState) -> None:
+    """Under `shard_map`, devices that share a network must choose the same units."""
+    own_run = varying_axes(state.groups)
+    if axes := varying_axes(stats) - own_run:
+        raise ValueError(
+            f"The activations differ along the mesh axes {sorted(axes)}, so the devices would "
+            "replace different units. Merge them first with jax.lax.psum over those axes."
+        )
+    for path, weight in step.old.items():
+        if axes := varying_axes(weight) - own_run - set(step.shards[path].mesh_axes):
+            raise ValueError(
+                f"{path!r} is split along the mesh axes {sorted(axes)}. Inside shard_map, pass "
+                "the parameters' PartitionSpecs as param_specs=."
+            )

@@ -1,0 +1,1 @@
+"""What a reset writes: fresh weights, and the entries of a unit."""

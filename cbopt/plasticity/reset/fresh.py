@@ -1,0 +1,163 @@
+"""Where the weights of a replaced unit come from."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cbopt._core.meshes import replicated
+from cbopt._core.paths import PyTree, leaves_by_path, nearest
+from cbopt._core.storage import widen
+from cbopt._core.trees import is_function
+from cbopt.plasticity.reset import noise
+from cbopt.plasticity.shards import Shard, put
+from cbopt.units.layout import Group, Span
+
+Initial = PyTree | jax.nn.initializers.Initializer
+
+
+class Spread(NamedTuple):
+    """A tensor's initial distribution. Each field has length 1 on all but the stack axes.
+
+    Attributes:
+        mean: the mean, which is exactly the value if the tensor was constant.
+        std: the standard deviation.
+    """
+
+    mean: jax.Array
+    std: jax.Array
+
+
+def state_key(path: str) -> str:
+    """`path` as a checkpoint key. orbax confuses a key `a.b` with `b` inside `a`."""
+    return path.replace("%", "%25").replace(".", "%2E")
+
+
+def measure(weight: jax.Array, stack: Iterable[int] = ()) -> Spread:
+    weight = widen(jnp.asarray(weight))
+    axes = tuple(set(range(weight.ndim)) - set(stack))
+    low, high, mean, std = (
+        replicated(statistic(weight, axes, keepdims=True))
+        for statistic in (jnp.min, jnp.max, jnp.mean, jnp.std)
+    )
+    return Spread(jnp.where(low == high, low, mean), jnp.where(low == high, 0, std))
+
+
+def draw_like(
+    spread: Spread, seed: jax.Array, like: jax.Array, shard: Shard | None = None
+) -> jax.Array:
+    """Uniform values with the mean and variance of `spread`."""
+    mean, std = spread if shard is None else map(shard.local, spread)
+    return mean + math.sqrt(3) * std * noise.uniform(seed, like, shard).astype(std.dtype)
+
+
+def counterpart(tree: Mapping[str, Any], label: str, path: str, shape: tuple[int, ...]) -> Any:
+    """The tensor at `path` in another initialisation, which the user gave as `label`."""
+    if path not in tree or jnp.shape(tree[path]) != shape:
+        raise ValueError(
+            f"{label} needs an array of shape {shape} at {path!r}; its nearest paths are "
+            f"{nearest(path, tree)}. Pass a tree like the parameters, such as another "
+            "initialisation of the same model."
+        )
+    return tree[path]
+
+
+def copy_of(fresh: Mapping[str, Any], path: str, weight: jax.Array) -> jax.Array:
+    # The sum is a new buffer, sharded like the parameter.
+    values = counterpart(fresh, "fresh", path, weight.shape)
+    return jnp.zeros_like(weight) + jnp.asarray(values, weight.dtype)
+
+
+def drawn_spans(groups: Mapping[str, Group]) -> list[Span]:
+    return [span for group in groups.values() for span in group.incoming + group.attached]
+
+
+def remember(
+    groups: Mapping[str, Group],
+    weights: Mapping[str, Any],
+    fresh: PyTree | None,
+    initial: Initial | None,
+    seed: jax.Array,
+) -> dict[str, Spread | jax.Array]:
+    """What `draw` needs of each tensor: its spread, or its copy in the fresh model."""
+    is_initializer = is_function(initial)
+    copies, scales = leaves_by_path(fresh), leaves_by_path(initial)
+    sources: dict[str, Spread | jax.Array] = {}
+    # Where groups share a tensor the last one's stack counts, and a release's groups come last.
+    for group in sorted(groups.values(), key=lambda group: -group.edition):
+        for span in (span for span in group.incoming + group.attached if span.init is None):
+            weight = weights[span.path]
+            if fresh is not None:
+                sources[state_key(span.path)] = copy_of(copies, span.path, weight)
+                continue
+            if is_initializer and span in group.incoming:
+                weight = _initialised(span, initial, noise.as_key(seed), weight.dtype)  # type: ignore[arg-type]
+            elif initial is not None and not is_initializer:
+                weight = counterpart(scales, "initial", span.path, span.shape)
+            sources[state_key(span.path)] = measure(weight, span.stack)
+    return sources
+
+
+def check_sources(spans: Iterable[Span], sources: Mapping[str, Any], copies: bool) -> None:
+    """Raises unless `remember` made `sources` for these spans, and with or without `copies`."""
+    expected = {state_key(span.path): not copies for span in spans if span.init is None}
+    if {key: isinstance(source, Spread) for key, source in sources.items()} != expected:
+        raise ValueError(
+            "The state was made for other fresh weights: fresh=, an Axis(init=) or a group's "
+            "tensors have changed. Start from "
+            "tx.init(params)._replace(inner_state=state.inner_state)."
+        )
+
+
+def draw(
+    span: Span,
+    is_incoming: bool,
+    sources: Mapping[str, Any],
+    seed: jax.Array,
+    like: jax.Array,
+    shard: Shard,
+) -> jax.Array:
+    """Fresh values for the whole tensor, of which the caller keeps the replaced units'.
+
+    A new unit's outgoing weights are zero. If its incoming weights or its scale were zero too,
+    neither would ever get a gradient, so where those began at zero they take the usual start.
+    """
+    fan_in = math.prod(span.shape) // math.prod(span.stack_shape) // span.shape[span.axis]
+    usual = (0.0, fan_in**-0.5) if is_incoming else (1.0, 0.0) if span.multiplies else None
+    source = sources.get(state_key(span.path))
+    if span.init is not None:
+        source = shard.local(_initialised(span, span.init, noise.as_key(seed), like.dtype))
+    if isinstance(source, Spread):
+        if usual:
+            is_zero = (source.mean == 0) & (source.std == 0)
+            source = Spread(
+                *(jnp.where(is_zero, *pair) for pair in zip(usual, source, strict=True))
+            )
+        return draw_like(source, seed, like, shard)
+    assert source is not None
+    if not usual:
+        return source
+    within_copy = tuple(axis for axis in range(source.ndim) if axis not in span.stack)
+    is_zero = shard.max(jnp.abs(source), within_copy) == 0
+    return put(
+        is_zero, usual[0] + math.sqrt(3) * usual[1] * noise.uniform(seed, like, shard), source
+    )
+
+
+def _initialised(
+    span: Span, init: jax.nn.initializers.Initializer, key: jax.Array, dtype: Any
+) -> jax.Array:
+    # Each copy in a stack is drawn apart, so that the stack does not count towards the fans.
+    shape = tuple(n for axis, n in enumerate(span.shape) if axis not in span.stack)
+    keys = jax.random.split(key, math.prod(span.stack_shape))
+    copies = jax.vmap(lambda key: init(key, shape, widen(jnp.zeros((), dtype)).dtype))(keys)
+    if copies.shape[1:] != shape:
+        raise ValueError(
+            f"The init of {span.path!r} was asked for shape {shape} and returned "
+            f"{copies.shape[1:]}. It must be a function of (key, shape, dtype)."
+        )
+    return jnp.moveaxis(
+        copies.reshape(*span.stack_shape, *shape), range(len(span.stack)), span.stack
+    )

@@ -1,0 +1,1 @@
+"""Which units to replace: signals, utilities and budgets."""

@@ -1,0 +1,64 @@
+"""Finds the units that belong to the tree that arrives, where one optimizer serves several."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt.units.declare import Axis, Units
+from cbopt.units.layout import Group, check_units, resolve
+
+Networks: TypeAlias = Mapping[str, Units] | Sequence[Mapping[str, Units] | None]
+"""The units of one network, or a list with those of several. `None` admits one without any."""
+
+
+def candidates(units: Networks) -> list[dict[str, Units] | None]:
+    """`units` as a list, checked as far as it can be without the parameters."""
+    several = list(units) if isinstance(units, list | tuple) and any(units) else [units]
+    for network in several:
+        if network is not None or len(several) == 1:
+            check_units(network)  # type: ignore[arg-type]
+    return [None if network is None else dict(network) for network in several]  # type: ignore[arg-type]
+
+
+def bind(networks: Sequence[Mapping[str, Units] | None], params: PyTree) -> dict[str, Group]:
+    """The groups of the first network that fits `params`, which may be a stack of its copies."""
+    leaves, errors = leaves_by_path(params), []
+    for network in filter(None, networks):
+        try:
+            fitted = {name: _fitted(name, units, leaves) for name, units in network.items()}
+            return resolve(fitted, params)
+        except ValueError as error:
+            errors.append(error)
+    # A tree of single numbers, such as a temperature, is no network.
+    sizes = [math.prod(getattr(leaf, "shape", ())) for leaf in leaves.values()]
+    if None in networks or (sizes and max(sizes) == 1):
+        return {}
+    raise ValueError(
+        f"{' '.join(map(str, errors))} If one optimizer serves several networks, give it a list "
+        "with the units of each, and None for those that have none."
+    ) from errors[0]
+
+
+def _fitted(name: str, units: Units, leaves: Mapping[str, Any]) -> Units:
+    """`units` with as many more stack axes as the tensors have gained, as `vmap` adds them."""
+
+    def fitted(axis: Axis) -> Axis:
+        found, shape = axis.found_shape, getattr(leaves.get(axis.path), "shape", None)
+        if found is None or shape is None:
+            return axis
+        added = len(shape) - len(found)
+        if added < 0 or shape[added:][axis.axis] != found[axis.axis]:
+            raise ValueError(
+                f"Group {name!r} was found where {axis.path!r} had shape {found}, but here it has "
+                f"{shape}. Find the units on these parameters."
+            )
+        if not added:
+            return axis
+        own, *stack = (index % len(found) + added for index in (axis.axis, *axis.stack))
+        return dataclasses.replace(axis, axis=own, stack=(*range(added), *stack))
+
+    roles = ("incoming", "outgoing", "attached")
+    changes: dict[str, Any] = {role: [*map(fitted, getattr(units, role))] for role in roles}
+    return dataclasses.replace(units, **changes)

@@ -1,0 +1,241 @@
+"""`Step`: one step in progress, and the only two ways in which a method changes weights.
+
+Both bring every other state along, and both serve `cbopt.step`, whose results are the new weights,
+and `update`, whose results are updates.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cbopt._core.paths import PyTree, nearest, replace_leaves
+from cbopt._core.storage import widen
+from cbopt._core.trees import Mask, selected
+from cbopt._core.validation import check_choice
+from cbopt.plasticity import guards, rehearsal
+from cbopt.plasticity.moments import mending
+from cbopt.plasticity.moments.followers import Follower
+from cbopt.plasticity.moments.mending import Region
+from cbopt.plasticity.moments.roles import Role
+from cbopt.plasticity.moments.slots import Change, Moments, Slot
+from cbopt.plasticity.shards import Shard, put
+
+Tensors = dict[str, jax.Array]
+State = TypeVar("State")
+_FROM_INIT = (Role.INITIAL, Role.HISTORY, Role.CACHE)
+
+
+class Reset(NamedTuple):
+    """Entries of one tensor that are given new values. They are built only if there are any.
+
+    Attributes:
+        happens: whether there are any.
+        region: builds their masks.
+        value: builds the new values, from the tensor as it is.
+    """
+
+    happens: jax.Array
+    region: Callable[[], Region]
+    value: Callable[[jax.Array], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One step in progress, as a method sees it. Tensors are in dicts keyed by path.
+
+    Attributes:
+        old: the weights before the step.
+        grads: the gradients of the loss, without any method's penalty.
+        extra: the keywords given to `update` or `cbopt.step`.
+
+    Example:
+        See `cbopt.extend.wrap`.
+    """
+
+    old: Tensors
+    grads: Tensors
+    extra: Mapping[str, Any]
+    params: PyTree
+    shards: Mapping[str, Shard]
+    frozen: frozenset[str]
+    groups: frozenset[str] = frozenset()
+    additive: bool = False
+    results: Tensors = dataclasses.field(default_factory=dict)
+    followers: Sequence[Follower] = ()
+    states: tuple[PyTree, ...] = ()
+
+    @property
+    def weights(self) -> Tensors:
+        """The new weights, of those tensors that have a gradient and are not frozen."""
+        return {path: self.weight(path) for path in self.results if path not in self.frozen}
+
+    def move(self, values: Mapping[str, jax.Array]) -> "Step":
+        """Gives tensors new values. Moments and anchors stay; copies of the weights move too."""
+        self._check_paths(values)
+        results, shifts = dict(self.results), {}
+        for path, value in values.items():
+            before = self.weight(path)
+            value = jnp.asarray(value).astype(before.dtype)
+            results[path] = self._assign(path, results[path], value != before, value)
+            shifts[path] = widen(self._weight(path, results[path])) - widen(before)
+        step, states = dataclasses.replace(self, results=results), []
+        for follower, state, slots in self._slots(values, "move"):
+            leaves, treedef = jax.tree.flatten(state)
+            outdated = {}
+            for index, _, owner, _ in slots:
+                if owner is None:
+                    outdated[index] = _any(jnp.any(shift != 0) for shift in shifts.values())
+                else:
+                    moved = widen(leaves[index]) + shifts[owner]
+                    leaves[index] = moved.astype(leaves[index].dtype)
+            states.append(
+                follower.restart(jax.tree.unflatten(treedef, leaves), self.params, outdated)
+            )
+        return dataclasses.replace(step, states=tuple(states))
+
+    def reset(
+        self, values: Mapping[str, tuple[ArrayLike, ArrayLike]], moments: Moments = "typical"
+    ) -> "Step":
+        """Starts entries afresh, from `(mask, values)` by path. Moments, anchors and ages follow.
+
+        `moments` is as in `cbopt.continual_backprop`.
+        """
+        check_choice(("typical", "zero", "keep"), moments=moments)
+
+        def entries(path: str, mask: ArrayLike, value: ArrayLike) -> list[Reset]:
+            full = put(mask, True, jnp.zeros_like(self.old[path], bool))
+            region = Region(full, ~full, tuple(range(full.ndim)))
+            return [Reset(full.any(), lambda: region, lambda _: value)]
+
+        self._check_paths(values)
+        return self.rewrite({p: entries(p, *pair) for p, pair in values.items()}, moments)
+
+    def when(
+        self, due: jax.Array | bool, change: Callable[["Step", State], tuple["Step", State]],
+        state: State,
+    ) -> tuple["Step", State]:  # fmt: skip
+        """`change(step, state)` if `due`. Other steps skip the work, under `vmap` too."""
+        if due is True:
+            return change(self, state)
+
+        def changed(old: Any) -> Any:
+            step, state = change(dataclasses.replace(self, results=old[0], states=old[1]), old[2])
+            return guards.choose(due, (step.results, step.states, state), old)
+
+        results, states, state = guards.when(due, changed, (self.results, self.states, state))
+        return dataclasses.replace(self, results=results, states=states), state
+
+    # The rest is for cbopt's own methods.
+
+    def weight(self, path: str) -> jax.Array:
+        return self._weight(path, self.results[path])
+
+    def editable(self, mask: Mask | None) -> list[str]:
+        """Those tensors of `weights` that `mask` marks."""
+        return [
+            p for p in selected(mask, self.params) if p in self.results and p not in self.frozen
+        ]
+
+    def tick(self, phase: jax.Array, period: int) -> tuple[jax.Array, jax.Array | bool]:
+        """`guards.tick`, except that in `cbopt.check` every period ends now."""
+        phase, due = guards.tick(phase, period)
+        return phase, True if rehearsal.current() else due
+
+    def followed(self, paths: Collection[str], moments: Moments) -> set[str | None]:
+        """Those of `paths` for which some state has to follow a reset."""
+        return {slot.path for _, _, slots in self._slots(paths, moments) for slot in slots}
+
+    def rewrite(
+        self, resets: Mapping[str, Sequence[Reset]], moments: Moments, keep: ArrayLike | None = None
+    ) -> "Step":
+        """`reset` at full depth. A partial reset has kept the share `keep` of each weight.
+
+        Masks do the work, not indices, so a sharded tensor is never gathered.
+        """
+        if not resets:
+            return self
+        found = self._slots(resets, moments)
+        leaves = [jax.tree.leaves(state) for state in self.states]
+        mended: dict[str | None, list[tuple[int, Slot]]] = {path: [] for path in resets}
+        for owner, (_, _, slots) in enumerate(found):
+            for slot in slots:
+                if slot.role not in _FROM_INIT:
+                    mended[slot.path].append((owner, slot))
+
+        def regions(path: str) -> list[Region]:
+            return [reset.region() for reset in resets[path]]
+
+        def rewrite_tensor(path: str, tensors: Any) -> Any:
+            result, moments = tensors
+            places, before = regions(path), self._weight(path, result)
+            for reset, place in zip(resets[path], places, strict=True):
+                result = self._assign(path, result, place.reset, reset.value(before))
+            context = places, self.shards[path], (before, self._weight(path, result)), keep
+            pairs = zip(mended[path], moments, strict=True)
+            return result, [mending.mend(slot, leaf, *context) for (_, slot), leaf in pairs]
+
+        results = dict(self.results)
+        for path in resets:
+            results[path], new = guards.when(
+                jnp.stack([reset.happens for reset in resets[path]]),
+                functools.partial(rewrite_tensor, path),
+                (results[path], [leaves[owner][slot.index] for owner, slot in mended[path]]),
+            )
+            for (owner, slot), leaf in zip(mended[path], new, strict=True):
+                leaves[owner][slot.index] = leaf
+
+        step = dataclasses.replace(self, results=results)
+        happened = _any(reset.happens for each in resets.values() for reset in each)
+        mask_of = functools.cache(lambda path: mending.union(regions(path)))
+        states = []
+        for (follower, state, slots), own in zip(found, leaves, strict=True):
+            state = jax.tree.unflatten(jax.tree.structure(state), own)
+            masks = {
+                slot.index: happened if slot.path is None else mask_of(slot.path)
+                for slot in slots
+                if slot.role in _FROM_INIT
+            }
+            if moments == "restart" and follower.follow is None:
+                masks = dict.fromkeys(range(len(own)), happened)
+            if masks:
+                weights = {path: step.weight(path) for path in results}
+                state = follower.restart(state, replace_leaves(self.params, weights), masks)
+            if follower.follow is not None:
+                is_whole = True if keep is None else jnp.asarray(keep) == 0
+                state = follower.follow(step, state, {p: mask_of(p) & is_whole for p in resets})
+            states.append(state)
+        return dataclasses.replace(step, states=tuple(states))
+
+    def _slots(
+        self, paths: Collection[str], change: Change
+    ) -> list[tuple[Follower, PyTree, list[Slot]]]:
+        pairs = zip(self.followers, self.states, strict=True)
+        return [(f, state, f.slots(state, self.params, paths, change)) for f, state in pairs]
+
+    def _weight(self, path: str, result: jax.Array) -> jax.Array:
+        old = self.old[path]
+        return (old.astype(result.dtype) + result).astype(old.dtype) if self.additive else result
+
+    def _assign(self, path: str, result: jax.Array, mask: Any, value: Any) -> jax.Array:
+        # Replacing the update, not adding to it, is what makes a zero exact.
+        if self.additive:
+            old = widen(self.old[path])
+            value = jnp.asarray(value).astype(old.dtype) - old
+        return put(mask, value, result)
+
+    def _check_paths(self, paths: Collection[str]) -> None:
+        known = self.results.keys() - self.frozen
+        if unknown := set(paths) - known:
+            raise ValueError(
+                f"A method can change only the tensors in step.weights, and {min(unknown)!r} is "
+                f"not among them. The nearest are {nearest(min(unknown), known)}."
+            )
+
+
+def _any(flags: Any) -> jax.Array:
+    return functools.reduce(jnp.logical_or, flags, jnp.zeros((), bool))
