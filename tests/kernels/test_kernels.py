@@ -94,7 +94,9 @@ def test_non_finite_values_spread_as_in_the_rule(tx, dtype, monkeypatch):
         return arrays
 
     state = tx.init(spoiled(1, 0))
-    cases = [(1, bad) for bad in (np.nan, np.inf, -np.inf)] + [(np.nan, 1), (np.inf, 1), (0, 0)]
+    # The square of 1e25 overflows.
+    cases = [(1, bad) for bad in (np.nan, np.inf, -np.inf, 1e25)]
+    cases += [(np.nan, 1), (np.inf, 1), (1e25, 1), (0, 0)]
     inputs = [(spoiled(param, 0), state, spoiled(grad, 1)) for param, grad in cases]
     actual = list(itertools.starmap(stepper(tx, {}), inputs))
     monkeypatch.setenv("CBOPT_CPU_KERNELS", "0")

@@ -36,11 +36,22 @@ def test_half_precision_rounds_the_float32_step_once(make, dtype):
 
 
 @each_rule
-def test_state_dtype(make):
-    params = layer(jnp.float16)
-    new, state = run(make(0.01, state_dtype=jnp.float16), params, [optax.tree.zeros_like(params)])
-    assert {x.dtype.name for x in jax.tree.leaves(state._replace(count=None))} == {"float16"}
-    chex.assert_tree_all_finite((new, state))
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_half_precision_state_takes_the_steps_of_float32(make, dtype):
+    """Gradients from 1 down to 3e-5, whose squares float16 cannot hold, and then none."""
+    params = {"kernel": jnp.ones((4, 4)), "bias": jnp.ones(4)}
+    sizes = np.float32([1, 1e-2, 1e-3, 3e-5]) * np.random.default_rng(0).normal(1, 0.3, (60, 5, 4))
+    sizes[40:] = 0
+    gradients = {"kernel": jnp.float32(sizes[:, :4]), "bias": jnp.float32(sizes[:, 4])}
+
+    def moved(tx):
+        step = lambda run, grads: (cbopt.step(tx, *run, grads), None)  # noqa: E731
+        new, state = jax.lax.scan(step, (params, tx.init(params)), gradients)[0]
+        return new["bias"] - 1, {x.dtype for x in jax.tree.leaves(state._replace(count=None))}
+
+    (half, dtypes), (full, _) = moved(make(0.01, state_dtype=dtype)), moved(make(0.01))
+    assert dtypes == {jnp.dtype(dtype)}
+    np.testing.assert_allclose(half, full, rtol=0.05)
 
 
 def test_an_update_has_the_promoted_dtype():

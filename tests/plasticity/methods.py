@@ -14,4 +14,11 @@ METHODS = {
         inner, key=KEY, threshold=0.2, every=2
     ),
     "clip_weights": lambda inner, _: cbopt.clip_weights(inner, kappa=1.0),
+    "reset_layers": lambda inner, _: cbopt.reset_layers(inner, key=KEY, every=2, keep=0.5),
+    "snr": lambda inner, units: cbopt.snr(inner, units, key=KEY),
+    "trac": lambda inner, _: cbopt.trac(inner),
+    "nap": lambda inner, _: cbopt.normalize_and_project(inner, every=2),
+    "spectrum": lambda inner, _: cbopt.regularize_spectrum(inner, key=KEY, strength=0.01),
+    "soft": lambda inner, units: eager(inner, units, soft=4.0, utility="outgoing_gradient"),
+    "keep_params": lambda inner, _: cbopt.keep_params(inner),
 }

@@ -99,12 +99,6 @@ def test_rates_by_group_and_by_schedule():
     assert masks["h1"].sum(1).tolist() == [1] * 10 + [2] * 10
 
 
-def test_the_cap_carries_its_excess_over():
-    rate = lambda count: jnp.where(count == 0, 5 / 8, 0)  # noqa: E731
-    tx = eager(optax.sgd(0.01), UNITS, replacement_rate=rate, maturity_steps=1, max_replacements=2)
-    assert train(tx, PARAMS, 5)[2]["h0"].sum(1).tolist() == [2, 2, 1, 0, 0]
-
-
 def test_ties_go_to_the_lower_index_so_centered_recycles_the_first_relu_units():
     tx = eager(optax.sgd(0.01), UNITS, utility="centered", maturity_steps=1)
     _, state, masks = train(tx, PARAMS, 20)

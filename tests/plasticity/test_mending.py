@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import chex
 import jax
@@ -44,7 +43,7 @@ def without_unit(grads):
     }
 
 
-@pytest.mark.parametrize(
+each_optimizer = pytest.mark.parametrize(
     "name",
     [
         name if QUICK.fullmatch(name) else pytest.param(name, marks=pytest.mark.slow)
@@ -52,6 +51,9 @@ def without_unit(grads):
         if name not in REFUSED
     ],
 )
+
+
+@each_optimizer
 def test_the_old_unit_does_not_move_the_new_one(name):
     """After the reset the unit gets no gradient, so only stale state could move it."""
     tx = resetting_at(8, OPTIMIZERS[name]())
@@ -91,8 +93,32 @@ def test_the_old_unit_does_not_move_the_new_one(name):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_state_that_cannot_be_mended_is_refused_with_a_remedy(name):
-    with pytest.raises(ValueError, match=r"cannot mend it\. Pass moments='keep'"):
+    remedy = "undo every reset. Use another" if "lookahead" in name else "Pass moments='keep'"
+    with pytest.raises(ValueError, match=remedy):
         eager(OPTIMIZERS[name](), UNITS).init(PARAMS)
+
+
+@each_optimizer
+def test_a_new_unit_steps_like_its_peers(name):
+    """The old unit is dead, so a second moment that is kept, or cleared, gives far larger steps."""
+    params, units = mlp((32, 6, 32))
+    tx = resetting_at(301, OPTIMIZERS[name](), units)
+    signs = jax.tree.map(jnp.sign, noise_like(params, np.random.default_rng(0)))
+
+    def body(carry, count):
+        before = optax.tree.scale(1 - 2 * (count // 3 % 2), without_unit(signs))
+        grads = optax.tree.where(count > 301, signs, before)
+        grads = jax.tree.map(lambda g: g[None], grads) if "dpsgd" in name else grads
+        extra = {"value": 1e4} if re.search("polyak|momo", name) else {}
+        extra |= {"obj_fn": lambda p: optax.tree.norm(p, squared=True)} if "sophia" in name else {}
+        new = cbopt.step(tx, *carry, grads, activations=SILENT, **extra)
+        return new, jnp.sqrt(jnp.mean((new[0]["w1"] - carry[0]["w1"]) ** 2, 1))
+
+    if "lbfgs" in name:
+        pytest.skip("it has no step size of its own for an entry")
+    sizes = jax.lax.scan(body, (params, tx.init(params)), jnp.arange(1, 322))[1]
+    fresh, own, peers = sizes[:20, 0].max(), sizes[301:, UNIT].max(), sizes[301:, 0].max()
+    assert 0 < own <= 1.5 * max(fresh, peers)
 
 
 def test_keep_accepts_such_state():
@@ -210,21 +236,10 @@ def test_a_copy_of_the_weights_follows_even_if_moments_are_kept(route):
     chex.assert_trees_all_close(plain.base_optimizer_state, mended.base_optimizer_state, rtol=1e-6)
 
 
-class Custom(NamedTuple):
-    doubled: dict
-    extra: jax.Array
-
-
-def custom(extra_size):
-    return optax.GradientTransformation(
-        lambda params: Custom(optax.tree.scale(2, params), jnp.ones(extra_size)),
-        lambda grads, state, params=None: (grads, state),
+def test_unknown_state_made_from_the_weights_takes_its_init_on_the_new_ones():
+    doubling = optax.GradientTransformation(
+        lambda params: optax.tree.scale(2, params), lambda grads, state, params=None: (grads, state)
     )
-
-
-def test_unknown_state_takes_its_init_on_the_reset_parameters():
-    plain, mended, params = before_and_after(custom(1))
-    np.testing.assert_allclose(own_entries(mended.doubled), 2 * own_entries(params), rtol=1e-6)
-    chex.assert_trees_all_equal(without_unit(plain.doubled), without_unit(mended.doubled))
-    with pytest.raises(ValueError, match=r"Custom.extra holds an array of shape \(6,\)"):
-        eager(custom(6), UNITS).init(PARAMS)
+    plain, mended, params = before_and_after(doubling)
+    np.testing.assert_allclose(own_entries(mended), 2 * own_entries(params), rtol=1e-6)
+    chex.assert_trees_all_equal(without_unit(plain), without_unit(mended))

@@ -87,15 +87,29 @@ def check(wiring, rate, maturity, every, cap):
                         for j in range(group.size)
                     ]
                     expected = sorted(mature, key=score.__getitem__)[: int(owed[name][copy])][:cap]
-                    owed[name][copy] -= len(expected)
+                    owed[name][copy] %= 1
                 assert np.flatnonzero(chosen[name][copy]).tolist() == sorted(expected)
             ages[name][chosen[name]] = 0
             np.testing.assert_array_equal(state.groups[name].budget, owed[name])
+    return sum(group.replacements for group in cbopt.report(state).values())
 
 
-@pytest.mark.parametrize("examples", [1, pytest.param(30, marks=pytest.mark.slow)])
-def test_random_wirings(examples):
-    @hypothesis.settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+def test_a_wiring_with_every_feature():
+    """Spelled out, since the first examples that hypothesis draws are its simplest."""
+    shapes = {"w0": (14, 2, 2), "w1": (2, 7, 9), "w2": (8, 2, 2), "b0": (2, 3), "b1": (2, 4)}
+    first = Axis("w0", 0, block=2, start=1, stop=13, stack=(2,)), Axis("w1", 1, stop=6, stack=(0,))
+    second = Axis("w1", -1, start=1, stack=(0,)), Axis("w2", 0, block=2, stack=(1,))
+    units = {
+        "g0": Units(*first, Axis("b0", 1, stack=(0,)), 3),
+        "g1": Units(*second, Axis("b1", 1, stack=(0,)), 4),
+    }
+    zeros = {path: np.zeros(shape, np.float32) for path, shape in shapes.items()}
+    assert check((zeros, units, (2,)), rate=3 / 16, maturity=2, every=2, cap=None) > 20
+
+
+@pytest.mark.slow
+def test_random_wirings():
+    @hypothesis.settings(max_examples=30, derandomize=True, deadline=None, database=None)
     @hypothesis.given(
         wirings(),
         st.sampled_from([1 / 8, 3 / 16, 3 / 4]),

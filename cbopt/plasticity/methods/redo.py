@@ -32,6 +32,7 @@ def redo(
     moments: Moments = "typical",
     fresh: PyTree | None = None,
     initial: Initial | None = None,
+    sample_every: int = 1,
 ) -> optax.GradientTransformationExtraArgs:
     """Recycles dormant units.
 
@@ -52,6 +53,7 @@ def redo(
         moments: as in `continual_backprop`.
         fresh: as in `continual_backprop`.
         initial: as in `continual_backprop`.
+        sample_every: steps between readings of the utility.
 
     Example:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -74,6 +76,7 @@ def redo(
         chooser=_Dormant(real(threshold)),
         key=key,
         replace_every=replace_every,
+        sample_every=sample_every,
         moments=moments,
         fresh=fresh,
         initial=initial,
