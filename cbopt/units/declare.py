@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import jax
 
-from cbopt._core.validation import check_choice, check_static_int
+from cbopt._core.validation import check_choice, check_flag, check_static_int
 
 Kind = Literal["neuron", "channel", "head", "expert", "recurrent"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -29,6 +29,9 @@ class Axis:
             its own units.
         init: a `jax.nn.initializers` function for fresh values. It sees the shape of the whole
             tensor, less its stack axes.
+        multiplies: whether an attached tensor multiplies the unit, as a norm's scale or a
+            depthwise filter does, so that zero there would silence it.
+        found_shape: the shape of the tensor on which `find_units` found it, or None.
     """
 
     path: str
@@ -39,6 +42,10 @@ class Axis:
     stop: int | None = None
     stack: tuple[int, ...] = ()
     init: jax.nn.initializers.Initializer | None = None
+    multiplies: bool = dataclasses.field(default=False, compare=False)
+    found_shape: tuple[int, ...] | None = dataclasses.field(
+        default=None, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, str):
@@ -52,6 +59,7 @@ class Axis:
             raise ValueError(
                 f"axis and stack of {self.path!r} must be integers; got {self.axis!r} and {stack}."
             )
+        check_flag(multiplies=self.multiplies)
         check_static_int(1, block=self.block)
         check_static_int(0, start=self.start)
         if self.stop is not None:

@@ -25,6 +25,7 @@ class Span:
     stack: tuple[int, ...]
     size: int
     init: jax.nn.initializers.Initializer | None = None
+    multiplies: bool = False
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
@@ -158,4 +159,15 @@ def _span(name: str, axis: Axis, leaves: Mapping[str, Any]) -> Span:
             f"{where} has {shape[unit_axis]} entries along axis {unit_axis}, so it has no span "
             f"from start={axis.start} to stop={stop}. Correct start and stop."
         )
-    return Span(axis.path, shape, unit_axis, axis.block, axis.start, stop, (*stack,), 1, axis.init)
+    return Span(
+        axis.path,
+        shape,
+        unit_axis,
+        axis.block,
+        axis.start,
+        stop,
+        (*stack,),
+        1,
+        axis.init,
+        axis.multiplies,
+    )

@@ -19,6 +19,7 @@ from tests.units.zoo.plain_models import mlp, squares
 X = normal(W, W)
 FROZEN = normal(W, W, seed=9)
 ROW = normal(W)
+ORDER = jnp.array([1, 0, 3, 2])
 
 
 def standard(h):
@@ -27,10 +28,6 @@ def standard(h):
 
 def loop(h):
     return jax.lax.while_loop(lambda h: h.sum() < 0, jnp.abs, h)
-
-
-def recurrence(p, h):
-    return jax.lax.scan(lambda state, _: (jnp.tanh(state @ p["c"]), None), h, length=2)[0]
 
 
 def by_host(h):
@@ -59,11 +56,22 @@ UNSAFE = {
     "reader squared": (lambda p, h: h @ (p["b"] * p["b"]), "transformed"),
     "reader cubed": (lambda p, h: h @ (p["b"] * (2 * p["b"]) * p["b"]), ""),
     "reader rounded": (lambda p, h: h @ p["b"].astype(int).astype(float), "transformed"),
+    "reader with additive noise": (lambda p, h: h @ (p["b"] + X), "transformed"),
+    "reader times another": (lambda p, h: h @ (p["b"] * p["c"]), "transformed"),
+    "reader times itself, transposed": (lambda p, h: h @ (p["b"] * p["b"].T), "transformed"),
+    "reader times zero": (lambda p, h: h @ (p["b"] * 0.0), "transformed"),
+    "reader pruned by size": (lambda p, h: h @ jnp.where(p["b"] > 0, p["b"], 0), "another use"),
+    "reader masked with ones": (lambda p, h: h @ jnp.where(X > 0, p["b"], 1), "transformed"),
+    "reader chosen by a branch": (
+        lambda p, h: h @ jax.lax.cond(X[0, 0] > 0, lambda: p["b"], lambda: FROZEN),
+        "transformed",
+    ),
+    "frozen reader with an adapter": (lambda p, h: h @ (FROZEN + p["b"] * 2.0), "transformed"),
+    "scattered across units": (lambda p, h: X.at[:, ORDER].add(h) @ p["b"], "`scatter-add`"),
     "activity penalty": (lambda p, h: (h @ p["b"]).sum() + jnp.abs(h).sum(), "sum over its units"),
     "weight penalty": (lambda p, h: (h @ p["b"], (p["a"] ** 2).sum()), "another use"),
     "norm scales the next layer": (lambda p, h: h @ p["b"] / h.std(), "sum over its units"),
     "skip": (lambda p, h: (h + h @ p["b"]) @ p["c"], "residual"),
-    "gated skip": (lambda p, h: (h * (h @ p["b"])) @ p["c"], "residual"),
     "tied, transposed": (lambda p, h: h @ p["a"].T, "tied"),
     "tied": (lambda p, h: h @ p["a"], ""),
     "reader shared with data": (lambda p, h: h @ p["b"] + X @ p["b"], "read something else"),
@@ -73,22 +81,24 @@ UNSAFE = {
     "reader shifted": (lambda p, h: h @ (p["b"] + 1), "transformed"),
     "reader positive": (lambda p, h: h @ jnp.exp(p["b"]), "transformed"),
     "reader inverted": (lambda p, h: h @ (1 / p["b"]), "transformed"),
-    "reader standardised": (lambda p, h: h @ (p["b"] - p["b"].mean(0)), "not among"),
-    "reader with an adapter": (lambda p, h: h @ (p["b"] + p["c"]), "not among"),
-    "reader padded": (lambda p, h: h @ jnp.concatenate([p["b"], jnp.ones((W, 1))], 1), "not among"),
+    "reader standardised": (lambda p, h: h @ (p["b"] - p["b"].mean(0)), "transformed"),
+    "reader padded": (
+        lambda p, h: h @ jnp.concatenate([p["b"], jnp.ones((W, 1))], 1),
+        "transformed",
+    ),
     "reader frozen": (lambda p, h: h @ jax.lax.stop_gradient(p["b"]), "no gradient"),
     "writer frozen": (lambda p, h: jax.lax.stop_gradient(h) @ p["b"], "no gradient"),
     "constant reader": (lambda p, h: h @ p["b"] + h @ FROZEN, "not among"),
     "read along the batch": (lambda p, h: h.T @ p["b"], "other than its units"),
     "gram matrix": (lambda p, h: (h @ h.T) @ p["b"], "single unit"),
-    "outer product": (lambda p, h: (h * h.T) @ p["b"], "other than its units"),
+    "outer product": (lambda p, h: (h * h.T) @ p["b"], "single unit"),
     "neighbours mixed": (lambda p, h: (h + jnp.roll(h, 1, -1)) @ p["b"], "single unit"),
     "reversed": (lambda p, h: h[:, ::-1] @ p["b"], "no Axis"),
     "permuted": (lambda p, h: h[:, jnp.array([1, 0, 3, 2])] @ p["b"], "`gather`"),
     "running sum": (lambda p, h: h.cumsum(-1) @ p["b"], "`cumsum`"),
     "sorted": (lambda p, h: h.sort(-1) @ p["b"], "`sort`"),
     "transformed": (lambda p, h: jnp.fft.fft(h).real @ p["b"], "`fft`"),
-    "used as an index": (lambda p, h: (h @ p["b"])[h[:, 0].astype(int)], ""),
+    "used as an index": (lambda p, h: (h @ p["b"])[h[:, 1].astype(int)], ""),
     "chooses a branch": (lambda p, h: jax.lax.cond(h.sum() > 0, relu, abs, h @ p["b"]), "`cond`"),
     "returned by a branch": (
         lambda p, h: jax.lax.cond(X[0, 0] > 0, lambda: h, lambda: h @ p["b"]),
@@ -96,7 +106,6 @@ UNSAFE = {
     ),
     "while loop": (lambda p, h: loop(h) @ p["b"], "`while`"),
     "callback": (lambda p, h: by_host(h) @ p["b"], "`pure_callback`"),
-    "initial state": (lambda p, h: recurrence(p, h) @ p["b"], "recurrent"),
     "scanned over": (lambda p, h: jax.lax.map(jnp.sum, h.T), "output"),
 }
 
@@ -113,17 +122,35 @@ def test_unsafe_units_are_left_out(name):
     assert reason in found.left_out["a"]
 
 
-@pytest.mark.parametrize(
-    "reader",
-    [lambda p: p["b"] * X, lambda p: p["b"] + p["c"] * X, lambda p: p["b"] + p["c"] @ p["d"]],
-)
-def test_an_altered_weight_is_listed_with_its_reason(reader):
+@pytest.mark.parametrize("start", [lambda p, x: x, lambda p, x: x @ p["c"]])
+def test_a_block_that_a_scan_repeats_is_no_recurrent_layer(start):
     def fn(p, x):
-        return relu(x @ p["a"]) @ reader(p), relu(x @ p["y"]) @ p["z"]
+        return jax.lax.scan(lambda h, _: (h + mlp(p, h), None), start(p, x), length=3)[0] @ p["d"]
 
-    found = cbopt.find_units(fn, squares("abcdyz"), X)
-    assert list(found) == ["y"]
-    assert "altered" in found.left_out["a"] and "a mask, noise" in found.left_out["b"]
+    found = cbopt.find_units(fn, squares("abcd"), X)
+    assert list(found) == ["a"] and "residual stream" in found.left_out["b"]
+
+
+def test_recurrent_state_that_is_returned_is_left_out_with_the_remedy():
+    def fn(p, x):
+        state, ys = jax.lax.scan(lambda h, x: (jnp.tanh(x @ p["a"] + h @ p["b"]), h), x[0], x)
+        return state, ys @ p["c"]
+
+    with pytest.raises(ValueError, match=r"leave the final state out of its result\):\n  a, b"):
+        cbopt.find_units(fn, squares("abc"), X)
+
+
+def test_attached_factors_and_shapes_are_recorded():
+    def fn(p, x):
+        return relu((x @ p["a"] + p["bias"]) * p["scale"] * (1 + p["gain"])) @ p["b"]
+
+    params = squares("ab") | weights(bias=(W,), gain=(W,), scale=(1, W))
+    attached = cbopt.find_units(fn, params, X)["a"].attached
+    assert [(axis.path, axis.multiplies, axis.found_shape) for axis in attached] == [
+        ("bias", False, (W,)),
+        ("gain", False, (W,)),
+        ("scale", True, (1, W)),
+    ]
 
 
 def test_a_stack_whose_layers_feed_each_other_is_left_out():
@@ -184,19 +211,6 @@ def found():
     return cbopt.find_units(fn, squares("abc"), X)
 
 
-def test_the_table(found):
-    assert str(found).splitlines() == [
-        "group  size  exact  role      tensor  axis",
-        "a      4     yes    incoming  a       1",
-        "                    outgoing  b       0",
-        "b      4     no     incoming  b       1",
-        "                    outgoing  c       0",
-        "",
-        "left out, because it reaches an output:",
-        "  c",
-    ]
-
-
 def test_groups_can_be_dropped_and_added(found):
     exact = found.without(*found.inexact)
     assert list(exact) == ["a"] and not exact.inexact and "without" in exact.left_out["b"]
@@ -226,7 +240,6 @@ def test_the_result_drives_continual_backprop(found):
         ((lambda p, x: x, {"n": 3}, X), "no array of floats"),
         ((lambda p, x: mlp(squares("ab"), x), squares("ab"), X), "not from a closure"),
         ((lambda x: mlp(squares("ab"), x), X), "lambda m, x: m"),
-        ((lambda p, x: mlp({k: w * x for k, w in p.items()}, x), squares("ab"), X), "by a mask"),
         ((lambda p, x: x @ p["a"], squares("a"), X), "because it reaches an output:\n  a"),
     ],
 )

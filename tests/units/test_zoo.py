@@ -21,7 +21,10 @@ def found_in(name):
 
 def test_groups_are_the_expected_ones(name):
     case, found = ZOO[name](), found_in(name)
-    assert dict(found) == case.groups
+    assert found.only(edition=1) == case.groups
+    assert dict(found) == case.groups | case.added
+    if case.kinds:
+        assert {units.kind for units in found.values()} == set(case.kinds.split())
     assert found.inexact == set(case.inexact)
     for path, reason in case.left_out.items():
         assert reason in found.left_out[path]

@@ -1,5 +1,6 @@
-"""Finding units: `interpreter` and `rules` record a `Wiring`, and `grouping` reads groups off it.
+"""Finding units: `interpreter` and its rules record a `Wiring`, and `grouping` reads groups off it.
 
 Each product of a weight with data starts one *wire* for each of its output features. Wires that
-meet entry by entry are one unit. A unit is safe if all its wires end in weights.
+meet entry by entry are one unit. A unit is safe if all its wires end in weights. `find` reads a
+program in up to three ways (`Reading`), and keeps what each adds to those before.
 """

@@ -1,23 +1,52 @@
 """From tables of who owns each slice to the `Axis` descriptions that say exactly the same."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from cbopt.units.declare import Axis, Units
+from cbopt.units.finding import reasons
 from cbopt.units.finding.grouping import Table
+from cbopt.units.finding.wiring import Role
 from cbopt.units.program import grids
 
+Shape = tuple[int, ...]
 
-def fit(tables: Sequence[Table]) -> tuple[Units, tuple[int, ...]] | None:
-    """The group that the tables describe and its shape, or None if `Axis` cannot express it."""
+
+def fit(tables: Sequence[Table], shapes: Mapping[str, Shape]) -> tuple[Units, Shape] | str:
+    """The group that the tables describe and its shape, or why `Axis` cannot express it."""
     tables = sorted(tables, key=lambda table: table.path)
     reference = grids.compact(next(t.units for t in tables if t.role == "incoming"))
     for axis in sorted(grids.varying(reference), reverse=True):
         order = _order(reference, axis)
         if order is not None and (units := _fit_in_order(tables, order)):
-            return units, order.shape
-    return None
+            return _for_each_expert(units, order.shape, tables, shapes)
+    return reasons.SINGLE if len(np.unique(reference[reference != 0])) == 1 else reasons.NO_FIT
+
+
+def _for_each_expert(
+    units: Units, shape: Shape, tables: Sequence[Table], shapes: Mapping[str, Shape]
+) -> tuple[Units, Shape]:
+    """Makes a stack of the experts, if the one that computes a feature always reads it too.
+
+    Otherwise a unit is one neuron of every expert.
+    """
+    axis = {(t.role, t.path): t.experts for t in tables}
+    length = {key: None if a is None else shapes[key[1]][a] for key, a in axis.items()}
+    needed = {count for (role, _), count in length.items() if role != "attached"}
+    if len(needed) > 1 or (count := needed.pop()) is None:
+        return units, shape
+
+    def stacked(role: Role) -> list[Axis]:
+        return [
+            dataclasses.replace(span, stack=(*span.stack, experts))
+            for span in getattr(units, role)
+            if (experts := axis[role, span.path]) is not None and length[role, span.path] == count
+        ]
+
+    roles = stacked("incoming"), stacked("outgoing"), stacked("attached")
+    return Units(*roles, size=units.size), (*shape[:-1], count, shape[-1])
 
 
 def _order(reference: np.ndarray, axis: int) -> np.ndarray | None:
@@ -40,6 +69,11 @@ def _fit_in_order(tables: Sequence[Table], order: np.ndarray) -> Units | None:
         if table.role == "outgoing" and axes[0].axis not in table.summed:
             return None
         roles[table.role] += axes
+    # A recurrent weight computes and reads its units along different axes. Tied weights do not.
+    if {(a.path, a.axis) for a in roles["incoming"]} & {
+        (a.path, a.axis) for a in roles["outgoing"]
+    }:
+        return None
     return Units(roles["incoming"], roles["outgoing"], roles["attached"], size=order.shape[-1])
 
 

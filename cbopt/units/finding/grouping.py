@@ -3,13 +3,20 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from cbopt.units.declare import KINDS, Kind
+from cbopt.units.finding import reasons
 from cbopt.units.finding.flow import union
-from cbopt.units.finding.rules import RESIDUAL
 from cbopt.units.finding.wiring import Claim, Pairs, Role, Wiring
+
+# Some of a weight's output features: its path, the axes that tell them apart, and a mask of them.
+Features = dict[tuple[str, tuple[int, ...]], np.ndarray]
+Unsafe = list[tuple[np.ndarray, str]]
+
+_NOT_HIDDEN = (reasons.RESIDUAL, reasons.BESIDE_DATA, reasons.FROZEN_BASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +24,7 @@ class Table:
     """The unit that each slice of a parameter serves in one role, or 0.
 
     `units` has one axis for each of `axes`, the parameter's. `summed` are those that a use sums.
+    Along the axis `experts`, every use picked the slices that computed its wires.
     """
 
     role: Role
@@ -24,58 +32,133 @@ class Table:
     axes: tuple[int, ...]
     summed: frozenset[int]
     units: np.ndarray
+    experts: int | None
 
 
 @dataclasses.dataclass
 class Candidate:
-    """Units that have their weights in the same tensors. With a `reason`, they are unsafe."""
+    """Units that have their weights in the same tensors. With a `reason`, they are unsafe.
 
-    paths: list[str] = dataclasses.field(default_factory=list)
+    They are `hidden` unless they are the model's outputs or write to a residual stream.
+    """
+
+    features: Features = dataclasses.field(default_factory=dict)
     tables: list[Table] = dataclasses.field(default_factory=list)
+    kind: Kind = "neuron"
     exact: bool = True
+    hidden: bool = True
     reason: str | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path, _ in self.features]
 
 
 def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
     """All the units of `wiring`. `learners` are the layers that the outputs' gradients reach."""
     unit = _components(wiring.wire_count, [*wiring.joins, *_same_weights(wiring)])
-    kind = _kinds(wiring, unit)
+
+    def having(wires: Iterable[np.ndarray]) -> np.ndarray:
+        """For each wire, whether its unit has any of `wires`."""
+        has = np.zeros(wiring.wire_count, bool)
+        has[unit[np.concatenate([[0], *wires])]] = True
+        has[0] = False
+        return has[unit]
+
+    traits = {trait: having(wiring.traits.get(trait, ())) for trait in (*KINDS, "normalised")}
+    tables, objections = _tables(wiring, learners, unit)
+    unsafe = _unsafe(wiring, traits, having) + objections
+    # The safe part of a layer is a group of its own.
+    is_unsafe = having(wires for wires, _ in unsafe)
+    family = _families(wiring, unit) * 2 + (is_unsafe & wiring.extended)
     found = collections.defaultdict[int, Candidate](Candidate)
 
-    def owners(wires: np.ndarray) -> list[int]:
-        return [k for k in np.unique(kind[wires]).tolist() if k]
+    def owners(wires: np.ndarray) -> list[Candidate]:
+        return [found[k] for k in np.unique(family[wires]).tolist() if k]
 
-    unsafe = [(wires, RESIDUAL) for wires in _residual_wires(wiring)] + wiring.unsafe
-    normalised = unit[np.concatenate([[0], *wiring.normalised])]
-    for wires in wiring.running:
-        unsafe.append((wires[~np.isin(unit[wires], normalised)], "it reaches an output"))
+    for table in tables:
+        for k in filter(None, np.unique(family[table.units]).tolist()):
+            own = np.where(family[table.units] == k, table.units, 0)
+            found[k].tables.append(dataclasses.replace(table, units=own))
+    for key, owner in _features(wiring, family):
+        for k in filter(None, np.unique(owner).tolist()):
+            found[k].features[key] = owner == k
+    for wires, reason in unsafe:
+        for candidate in owners(wires):
+            candidate.reason = candidate.reason or reason
+    for a, b in wiring.couplings:
+        if (apart := unit[a] != unit[b]).any():
+            for candidate in owners(np.concatenate([a[apart], b[apart]])):
+                candidate.exact = False
+    for kind in ("channel", "expert", "head", "recurrent"):  # The later ones are more telling.
+        for candidate in owners(traits[kind]):
+            candidate.kind = kind
+    inner = [x for x in wiring.layers if x.source & (wiring.feeding | ~learners)]
+    is_inner = set(map(id, owners(having(np.asarray(layer.wires) for layer in inner))))
+    for candidate in found.values():
+        candidate.reason = candidate.reason or _missing_exit(wiring, candidate)
+        if candidate.reason in _NOT_HIDDEN:
+            candidate.hidden = False
+        elif candidate.reason and id(candidate) not in is_inner:
+            # Whatever a loss does to the outputs, that is not why they are left out.
+            is_tied = any(candidate.reason == reason for _, reason in objections)
+            candidate.hidden = False
+            candidate.reason = candidate.reason if is_tied else reasons.OUTPUT
+        elif candidate.reason == reasons.OUTPUT and candidate.kind == "recurrent":
+            candidate.reason = reasons.RETURNED_STATE
+    return list(found.values())
+
+
+def _unsafe(
+    wiring: Wiring,
+    traits: Mapping[str, np.ndarray],
+    having: Callable[[Iterable[np.ndarray]], np.ndarray],
+) -> Unsafe:
+    """The wires that must not be reset, whatever their weights. The best reasons come first."""
+    unsafe = list(wiring.unsafe)
+    for wires, layers in wiring.skips:
+        if not all(layer.paths and layer.paths <= wiring.loops for layer in layers):  # As in a GRU.
+            unsafe.append((wires, reasons.RESIDUAL))
+    if not wiring.extended:
+        unsafe += [(wires, reasons.RESIDUAL) for wires in _residual_wires(wiring)]
+    loops = (c.wires for path in wiring.loops for c in wiring.claims.get(("incoming", path), ()))
+    reads_itself = having(loops)
+    unsafe += [(w[~reads_itself[w]], reason) for w, reason in wiring.unsafe_unless_recurrent]
+    # A running average is a batch norm's state only if there is a batch norm.
+    running = wiring.traits.get("running", ())
+    unsafe += [(wires[~traits["normalised"][wires]], reasons.OUTPUT) for wires in running]
+    return sorted(unsafe, key=lambda u: (u[1] != reasons.RESIDUAL, u[1] not in _NOT_HIDDEN))
+
+
+def _tables(wiring: Wiring, learners: int, unit: np.ndarray) -> tuple[list[Table], Unsafe]:
+    """The table of each parameter that can be reset, and the wires that need the others."""
+    tables, unsafe = [], []
     trained = {path for layer in wiring.layers if layer.source & learners for path in layer.paths}
     for (role, path), claims in wiring.claims.items():
-        wires = np.concatenate([claim.wires for claim in claims])
-        if role == "incoming":
-            for k in owners(wires):
-                found[k].paths.append(path)
         if reason := _objection(wiring, role, path, trained):
             # An attached parameter is merely not reset: it does no harm as it is.
-            unsafe += [] if role == "attached" else [(wires, reason)]
+            unsafe += [(claim.wires, reason) for claim in claims if role != "attached"]
             continue
         table, contested = _table(wiring, role, path, unit)
+        tables.append(table)
         if role == "outgoing":
             unsafe.append((contested, f"its weights in {path} also read something else"))
-        for k in owners(table.units):
-            own = np.where(kind[table.units] == k, table.units, 0)
-            found[k].tables.append(dataclasses.replace(table, units=own))
+    return tables, unsafe
 
-    for wires, reason in unsafe:
-        for k in owners(wires):
-            found[k].reason = found[k].reason or reason
-    for a, b in wiring.couplings:
-        apart = unit[a] != unit[b]
-        for k in owners(np.concatenate([a[apart], b[apart]])):
-            found[k].exact = False
-    for candidate in found.values():
-        candidate.reason = candidate.reason or _missing_exit(candidate)
-    return list(found.values())
+
+def _features(
+    wiring: Wiring, family: np.ndarray
+) -> Iterator[tuple[tuple[str, tuple[int, ...]], np.ndarray]]:
+    """The family of each output feature of each weight. Each expert has its own."""
+    for (role, path), claims in wiring.claims.items():
+        if role == "incoming":
+            owners: dict[tuple[int, ...], np.ndarray] = {}
+            for claim in claims:
+                copies = 1 if claim.experts is None else wiring.shapes[path][claim.experts]
+                lengths = math.prod(_slices(wiring, path, claim)), copies
+                owner = owners.setdefault(claim.axes, np.zeros(lengths, int))
+                owner[claim.slices] = family[claim.wires, None]
+            yield from (((path, axes), owner) for axes, owner in owners.items())
 
 
 def _components(count: int, pairs: Sequence[Pairs]) -> np.ndarray:
@@ -106,21 +189,21 @@ def _same_weights(wiring: Wiring) -> Iterator[Pairs]:
             yield from ((claim.wires, last[claim.slices]) for claim in claims)
 
 
-def _kinds(wiring: Wiring, unit: np.ndarray) -> np.ndarray:
+def _families(wiring: Wiring, unit: np.ndarray) -> np.ndarray:
     """A number for each wire, the same for units whose weights lie in the same tensors."""
-    kind, count = np.zeros_like(unit), 1
+    family, count = np.zeros_like(unit), 1
     for (role, _), claims in wiring.claims.items():
         if role != "attached":
             units = unit[np.concatenate([claim.wires for claim in claims])]
             units = units[units != 0]
-            before, split = np.unique(kind[units], return_inverse=True)
-            kind[units] = count + split
+            before, split = np.unique(family[units], return_inverse=True)
+            family[units] = count + split
             count += len(before)
-    return kind[unit]
+    return family[unit]
 
 
 def _residual_wires(wiring: Wiring) -> Iterator[np.ndarray]:
-    """The wires of layers that are joined with a layer upstream of them."""
+    """For edition 1: all wires of layers that are joined with a layer upstream of them."""
     pairs = [(wiring.layer_of(a), wiring.layer_of(b)) for a, b in wiring.joins]
     streams = collections.defaultdict(list)
     for layer, root in zip(wiring.layers, _components(len(wiring.layers), pairs), strict=True):
@@ -145,6 +228,8 @@ def _objection(wiring: Wiring, role: Role, path: str, trained: set[str]) -> str 
 def _table(wiring: Wiring, role: Role, path: str, unit: np.ndarray) -> tuple[Table, np.ndarray]:
     """The table of a parameter, and the units that contest a slice, which then goes to none."""
     claims = wiring.claims[role, path]
+    if role == "outgoing" and wiring.extended and path in wiring.loops:
+        claims = [claim.on_wires() for claim in claims]  # The first step reads the initial state.
     slices = np.concatenate([claim.slices for claim in claims])
     units = unit[np.concatenate([claim.wires for claim in claims])]
     lengths = _slices(wiring, path, claims[0])
@@ -152,12 +237,14 @@ def _table(wiring: Wiring, role: Role, path: str, unit: np.ndarray) -> tuple[Tab
     owner[slices] = units
     owner[slices[owner[slices] != units]] = 0
     summed = frozenset[int]().union(*(claim.summed for claim in claims))
-    table = Table(role, path, claims[0].axes, summed, owner.reshape(lengths))
+    experts = {claim.experts for claim in claims}
+    chosen = experts.pop() if len(experts) == 1 else None
+    table = Table(role, path, claims[0].axes, summed, owner.reshape(lengths), chosen)
     return table, units[owner[slices] != units]
 
 
-def _missing_exit(candidate: Candidate) -> str | None:
+def _missing_exit(wiring: Wiring, candidate: Candidate) -> str | None:
     outgoing = {table.path for table in candidate.tables if table.role == "outgoing"}
-    if both := outgoing.intersection(candidate.paths):
+    if not wiring.extended and (both := outgoing.intersection(candidate.paths)):
         return f"{min(both)} both computes it and reads it"
     return None if outgoing else "no weight reads it"

@@ -1,17 +1,20 @@
 """`observe`."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cbopt._core.paths import nearest
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group, check_units, resolve
-from cbopt.units.observing.replay import Context, Marks, replay
-from cbopt.units.observing.taps import Mark, Tap, pool, span_units
+from cbopt.units.observing.marks import Mark, Marks, span_units
+from cbopt.units.observing.operations import Context
+from cbopt.units.observing.replay import replay
+from cbopt.units.observing.taps import Mask, Tap, pool
 from cbopt.units.program.tracing import trace
 
 
@@ -36,7 +39,7 @@ def observe(
         where: takes the arguments of `fn`, and returns a mask of the examples that count, such as
             a padding mask of shape `(batch, time)`. It must match the leading axes of the
             activations, not counting those of the units. It may also return a dict with a mask,
-            or None, for each group.
+            or None, for each group. Groups of a later `edition` may be missing from it.
 
     Returns:
         A function with the arguments of `fn` that returns `(output, stats)`, or
@@ -73,7 +76,7 @@ def observe(
         program = trace(fn, args, kwargs, abstract=False)
         leaves = {leaf.path: leaf.value for leaf in program.inputs if leaf.path is not None}
         groups = resolve(units, leaves)
-        marks = _marks(groups)
+        marks = _marks(groups, leaves)
         context = Context(_masks(where(*args, **kwargs) if where else None, groups))
         result = replay(
             context,
@@ -81,12 +84,12 @@ def observe(
             [leaf.value for leaf in program.inputs],
             [marks.get(leaf.path, {}) for leaf in program.inputs],
         )
-        taps: dict[str, list[Tap]] = {name: [] for name in groups}
+        taps: dict[str | None, list[Tap]] = {name: [] for name in groups}
         for tap in result.taps:
             taps[tap.mark.group].append(tap)
         for name, group in groups.items():
             _check_tapped(group, taps[name], context.lost.get(name))
-        stats = {name: pool(group, taps[name]) for name, group in groups.items()}
+        stats = {name: pool(group, _masked(name, taps[name])) for name, group in groups.items()}
         output = program.finish(result.values)
         if not has_aux:
             return output, stats
@@ -100,16 +103,21 @@ def observe(
     return observed
 
 
-def _marks(groups: Mapping[str, Group]) -> dict[str | None, Marks]:
-    """The marks of each outgoing weight, by path."""
-    marks: dict[str | None, Marks] = {}
+def _marks(groups: Mapping[str, Group], leaves: Mapping[str, Any]) -> dict[str | None, Marks]:
+    """The marks of each outgoing weight and each other matrix, by path."""
+    may_merge = any(group.edition > 1 for group in groups.values())  # Edition 1 knew no adapters.
+    marks: dict[str | None, Marks] = {
+        path: {-1: Mark(None, np.ones((1,) * leaf.ndim, int))}
+        for path, leaf in leaves.items()
+        if may_merge and sum(n > 1 for n in leaf.shape) > 1
+    }
     spans = ((name, span) for name, group in groups.items() for span in group.outgoing)
     for origin, (name, span) in enumerate(spans):
         marks.setdefault(span.path, {})[origin] = Mark(name, span_units(span))
     return marks
 
 
-def _masks(given: Any, groups: Mapping[str, Group]) -> dict[str, jax.Array | None]:
+def _masks(given: Any, groups: Mapping[str, Group]) -> dict[str | None, Mask]:
     masks = given if isinstance(given, Mapping) else dict.fromkeys(groups, given)
     if unknown := masks.keys() - groups.keys():
         name = min(map(str, unknown))
@@ -117,9 +125,28 @@ def _masks(given: Any, groups: Mapping[str, Group]) -> dict[str, jax.Array | Non
             f"`where` returned a mask for {name!r}, which is no group. The nearest names are "
             f"{nearest(name, groups)}."
         )
-    if missing := sorted(groups.keys() - masks.keys()):
+    # A program may have been written before the groups of a later edition were found.
+    if missing := [name for name in groups if name not in masks and groups[name].edition == 1]:
         raise ValueError(f"`where` returned no mask for {missing}. Give None where none is needed.")
-    return {name: None if m is None else jnp.asarray(m).astype(bool) for name, m in masks.items()}
+    return {
+        name: Mask(
+            None if masks.get(name) is None else jnp.asarray(masks[name]).astype(bool),
+            required=group.edition == 1,
+        )
+        for name, group in groups.items()
+    }
+
+
+def _masked(name: str, taps: list[Tap]) -> list[Tap]:
+    """The taps that the mask fits, such as that of a recurrent layer's whole sequence, or all."""
+    fitting = [tap for tap in taps if not tap.unmasked]
+    if not fitting:
+        warnings.warn(
+            f"The mask from `where` does not fit the activations of group {name!r}, so all of "
+            "them count. Return a dict of masks with one that fits that group, or with None.",
+            stacklevel=4,
+        )
+    return fitting or taps
 
 
 def _check_tapped(group: Group, taps: list[Tap], lost_at: str | None) -> None:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +11,12 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from cbopt.units.observing.taps import Mark, Tap, measure
+from cbopt.units.observing import operations
+from cbopt.units.observing.marks import Mark, Marks, of_units, offsets_along
+from cbopt.units.observing.operations import Context, Result, Rule, bind, plain
+from cbopt.units.observing.taps import Tap
 from cbopt.units.program import grids, jaxprs
-from cbopt.units.program.contractions import CONTRACTIONS, contraction
-
-Marks = dict[int, Mark]  # Keyed by the outgoing span that each one started from.
-
-
-class Result(NamedTuple):
-    """Of an equation or a body. A pytree, whose only leaves are the values and the taps' sums."""
-
-    values: list[Any]
-    marks: list[Marks]
-    taps: list[Tap]
-
-
-@dataclasses.dataclass
-class Context:
-    """The mask of each group, and the first operation at which each lost track of a weight."""
-
-    masks: Mapping[str, jax.Array | None]
-    lost: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    def lose(self, eqn: JaxprEqn, marks: Marks) -> None:
-        for mark in marks.values():
-            self.lost.setdefault(mark.group, eqn.primitive.name)
-
-
-Rule = Callable[[Context, JaxprEqn, list[Any], list[Marks]], Result]
+from cbopt.units.program.contractions import CONTRACTIONS
 
 
 def replay(
@@ -55,7 +33,8 @@ def replay(
 
     for eqn in jaxpr.eqns:
         operands, operand_marks = read(eqn.invars)
-        rule = _RULES.get(jaxprs.name(eqn), _plain) if any(operand_marks) else _plain
+        rules = _RULES if any(map(of_units, operand_marks)) else operations.MOVES
+        rule = rules.get(jaxprs.name(eqn), plain) if any(operand_marks) else plain
         scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
         with (
             source_info_util.user_context(eqn.source_info.traceback, name_stack=scope),
@@ -73,77 +52,26 @@ def _identity(eqn: JaxprEqn, values: list[Any], marks: list[Marks], tap: Tap) ->
     """Equal for taps of the same units in the same array, as when several heads read a trunk."""
     if eqn.primitive.name not in CONTRACTIONS:
         return id(tap)
-    data = values[tap.origin in marks[0]]
-    return id(data), tap.mark.group, tap.mark.units.tobytes()
-
-
-def _bind(eqn: JaxprEqn, values: list[Any]) -> list[Any]:
-    result = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params))
-    return list(result) if eqn.primitive.multiple_results else [result]
-
-
-def _plain(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
-    for operand in marks:
-        context.lose(eqn, operand)
-    return Result(_bind(eqn, values), [{}] * len(eqn.outvars), [])
-
-
-def _moved(marks: Marks, move: Callable[[grids.Grid], grids.Grid]) -> Marks:
-    moved = {origin: Mark(mark.group, move(mark.units)) for origin, mark in marks.items()}
-    return {origin: mark for origin, mark in moved.items() if mark.units.any()}
-
-
-def _elementwise(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
-    """A weight that is cast, scaled, masked or normalised still reads the same units."""
-    if len(eqn.outvars) == 1:
-        merged = {origin: mark for operand in marks for origin, mark in operand.items()}
-        ndim = len(jaxprs.shape(eqn.outvars[0]))
-        marks = [_moved(merged, lambda units: grids.with_rank(units, ndim))]
-    return Result(_bind(eqn, values), marks, [])
-
-
-def _rearrange(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
-    results: list[Marks] = [{} for _ in eqn.outvars]
-    for origin, mark in marks[0].items():
-        for result, units in zip(results, grids.rearrange(eqn, mark.units), strict=True):
-            if units.any():
-                result[origin] = Mark(mark.group, units)
-    return Result(_bind(eqn, values), results, [])
-
-
-def _concatenate(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
-    merged: Marks = {}
-    for position, operand in enumerate(marks):
-        for origin, mark in _moved(operand, functools.partial(grids.place, eqn, position)).items():
-            others = merged[origin].units if origin in merged else 0
-            merged[origin] = Mark(mark.group, grids.compact(mark.units + others))
-    return Result(_bind(eqn, values), [merged], [])
-
-
-def _contract(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
-    if all(marks):  # Weights times weights, as in an orthogonality penalty: no activations.
-        return _plain(context, eqn, values, marks)
-    position = 0 if marks[0] else 1
-    axes, taps = contraction(eqn, position), []
-    for origin, mark in marks[position].items():
-        units = None if axes is None else axes.weight_to_data(mark.units)
-        if axes is None or units is None:
-            context.lose(eqn, {origin: mark})
-            continue
-        h, features = jnp.asarray(values[1 - position]), {axes.data_axes[a] for a in axes.summed}
-        mask = context.masks[mark.group]
-        taps.append(measure(h, Mark(mark.group, units), origin, features, mask))
-    return Result(_bind(eqn, values), [{}], taps)
+    position = int(tap.origin not in marks[0])
+    picks = marks[position][tap.origin].picks
+    chosen = None if picks is None else id(picks.chosen)
+    return id(values[1 - position]), tap.mark.group, tap.mark.units.tobytes(), chosen
 
 
 def _call(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
     return replay(context, jaxprs.body(eqn), values, marks)
 
 
+def _static(context: Context, eqn: JaxprEqn, result: Result) -> Result:
+    """`result` without the marks that cannot leave a transformation."""
+    marks = [context.keep(eqn, each, lambda mark: mark.is_static) for each in result.marks]
+    return result._replace(marks=marks)
+
+
 def _remat(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
     # The taps are reduced inside, so that no activation outlives the block.
     def block(*values: Any) -> Result:
-        return _call(context, eqn, list(values), marks)
+        return _static(context, eqn, _call(context, eqn, list(values), marks))
 
     return jax.checkpoint(block, **jaxprs.remat_options(eqn))(*values)
 
@@ -153,19 +81,17 @@ def _custom_derivative(
 ) -> Result:
     """The call is kept, for its derivative. A copy supplies the taps, and XLA merges the two."""
     if eqn.effects:
-        return _plain(context, eqn, values, marks)
+        return plain(context, eqn, values, marks)
     copy = _call(context, eqn, jax.lax.stop_gradient(values), marks)
-    return copy._replace(values=_bind(eqn, values))
+    return copy._replace(values=bind(eqn, values))
 
 
 def _cond(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
     index, *operands = values
     bodies = [jaxprs.unpack(branch) for branch in eqn.params["branches"]]
-    if eqn.params.get("branches_platforms") is not None:  # Only one branch may be compiled.
-        return _plain(context, eqn, values, marks)
 
     def run(body: jaxprs.Body, *operands: Any) -> Result:
-        return replay(context, body, operands, marks[1:])
+        return _static(context, eqn, replay(context, body, operands, marks[1:]))
 
     # Every branch returns the taps of all, with zeros for those of the others.
     shapes = [jax.eval_shape(functools.partial(run, body), *operands) for body in bodies]
@@ -177,11 +103,16 @@ def _cond(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
         return result.values, sums
 
     branches = [functools.partial(branch, taken) for taken in range(len(bodies))]
-    outputs, sums = jax.lax.switch(index, branches, *operands)
+    if (platforms := eqn.params.get("branches_platforms")) is None:
+        outputs, sums = jax.lax.switch(index, branches, *operands)
+    else:  # Only the branch of the platform at hand may be compiled.
+        pairs = zip(platforms, branches, strict=True)
+        named = {name: branch for names, branch in pairs for name in names or ["default"]}
+        outputs, sums = jax.lax.platform_dependent(*operands, **named)
     taps = []
     for shape, branch_sums in zip(shapes, sums, strict=True):
-        pairs = zip(shape.taps, branch_sums, strict=True)
-        taps += [dataclasses.replace(tap, sums=tap_sums) for tap, tap_sums in pairs]
+        taken = zip(shape.taps, branch_sums, strict=True)
+        taps += [dataclasses.replace(tap, sums=tap_sums) for tap, tap_sums in taken]
     choices = zip(*(shape.marks for shape in shapes), strict=True)
     return Result(outputs, [_common(context, eqn, choice) for choice in choices], taps)
 
@@ -207,8 +138,8 @@ def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
     offsets: dict[int, tuple[int, np.ndarray]] = {}
     for first, operand in zip(first_marks, scanned_marks, strict=True):
         for origin, mark in operand.items():
-            offset = _step_offsets(mark.units, eqn.params["length"])
-            if offset is None:
+            offset = offsets_along(mark.units, 0, eqn.params["length"])
+            if offset is None or not mark.is_static:
                 context.lose(eqn, {origin: mark})
                 continue
             start = Mark(mark.group, grids.compact(np.asarray(mark.units[0])))
@@ -217,7 +148,8 @@ def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
 
     def step(state: list[Any], inputs: list[Any]) -> tuple[list[Any], Any]:
         result = replay(context, jaxprs.body(eqn), [*consts, *state, *inputs], body_marks)
-        return result.values[: len(state)], result._replace(values=result.values[len(state) :])
+        outputs = _static(context, eqn, result)._replace(values=result.values[len(state) :])
+        return result.values[: len(state)], outputs
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     final, (stacked, step_marks, step_taps) = jax.lax.scan(step, carry, scanned, **options)
@@ -228,7 +160,7 @@ def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
             continue
         origin, offset = offsets[tap.origin]
         units = np.where(tap.mark.units, np.add.outer(offset, tap.mark.units), 0)
-        taps.append(Tap(tap.sums, Mark(tap.mark.group, units), origin))
+        taps.append(dataclasses.replace(tap, mark=Mark(tap.mark.group, units), origin=origin))
     output_marks: list[Marks] = []
     for position, output in enumerate(step_marks):
         if position >= len(carry) and output and output in first_marks:
@@ -240,21 +172,16 @@ def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
     return Result([*final, *stacked], output_marks, taps)
 
 
-def _step_offsets(units: grids.Grid, length: int) -> np.ndarray | None:
-    """How far each step's units lie from the first's, if they are the same but for that."""
-    steps = grids.expand(units, 0, length).reshape(length, -1) if length else np.zeros((1, 1), int)
-    offsets = steps.max(1) - steps[0].max()
-    is_shifted = (np.where(steps[0], steps[0] + offsets[:, None], 0) == steps).all()
-    return offsets if is_shifted and steps.any() else None
-
-
 def _shard_map(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]) -> Result:
     in_specs, out_specs = eqn.params["in_specs"], eqn.params["out_specs"]
+
+    def is_whole(split: set[int], mark: Mark) -> bool:
+        return mark.is_static and not grids.varying(mark.units) & split
+
     inner_marks = []
     for operand, spec in zip(marks, in_specs, strict=True):
         split = jaxprs.sharded_axes(spec)
-        context.lose(eqn, {o: m for o, m in operand.items() if grids.varying(m.units) & split})
-        inner_marks.append({o: m for o, m in operand.items() if not grids.varying(m.units) & split})
+        inner_marks.append(context.keep(eqn, operand, functools.partial(is_whole, split)))
     manual = eqn.params["newly_manual_axes"]
     named = {name for spec in in_specs for name in jax.tree.leaves(tuple(spec))}
 
@@ -277,11 +204,7 @@ def _shard_map(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[M
 
 
 _RULES: dict[str, Rule] = {
-    # Behind stop_gradient, the weights are a target network's, whose activations do not count.
-    **dict.fromkeys(jaxprs.ELEMENTWISE - {"stop_gradient"}, _elementwise),
-    **dict.fromkeys(grids.REARRANGEMENTS, _rearrange),
-    **dict.fromkeys(grids.CONCATENATIONS, _concatenate),
-    **dict.fromkeys(CONTRACTIONS, _contract),
+    **operations.RULES,
     **dict.fromkeys(jaxprs.CALLS, _call),
     **dict.fromkeys(jaxprs.CUSTOM_DERIVATIVES, _custom_derivative),
     jaxprs.REMAT: _remat,

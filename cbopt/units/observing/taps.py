@@ -3,28 +3,32 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cbopt._core.meshes import replicated
-from cbopt.units.layout import Group, Span
+from cbopt.units.layout import Group
+from cbopt.units.observing.marks import Factor, Mark, Picks
 from cbopt.units.program import grids
 from cbopt.units.program.grids import Grid
 from cbopt.units.stats import ActivationStats, feature_sums
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
-class Mark:
-    """For each entry of an array, its unit in `group`: the flat index plus 1, or 0 for none.
+class Mask(NamedTuple):
+    """The examples that count for one group.
 
-    Inside scans over a stack, `units` is that of their first steps.
+    Attributes:
+        values: None if all do.
+        required: whether activations that it does not fit are an error.
+        in_order: whether the activations still have their examples in the order of the mask.
     """
 
-    group: str
-    units: Grid
+    values: jax.Array | None
+    required: bool = True
+    in_order: bool = True
 
 
 @jax.tree_util.register_dataclass
@@ -34,51 +38,81 @@ class Tap:
 
     Attributes:
         origin: the mark of that weight, by which a scan around it knows its own.
+        unmasked: whether a mask did not fit, so that all examples were counted.
     """
 
     sums: ActivationStats
     mark: Mark
     origin: int = dataclasses.field(metadata={"static": True})
+    unmasked: bool = dataclasses.field(metadata={"static": True})
 
 
-def span_units(span: Span) -> Grid:
-    """The units of the entries of a parameter, as in `Mark`."""
-    ndim = len(span.shape)
-    offset = np.arange(span.shape[span.axis]) - span.start
-    inside = grids.along((offset >= 0) & (offset < span.stop - span.start), span.axis, ndim)
-    copy = np.zeros((), int)
-    for axis in span.stack:
-        copy = copy * span.shape[axis] + grids.along(np.arange(span.shape[axis]), axis, ndim)
-    unit = grids.along(offset // span.block % span.size, span.axis, ndim)
-    return np.where(inside, copy * span.size + unit + 1, 0)
-
-
-def measure(
-    h: jax.Array, mark: Mark, origin: int, features: set[int], mask: jax.Array | None
-) -> Tap:
+def measure(h: jax.Array, mark: Mark, origin: int, features: set[int], mask: Mask) -> Tap:
     """Sums `h` over all the axes along which `mark` is constant. `features` are not examples."""
-    kept = sorted(grids.varying(mark.units))
+    units = mark.units
+    if mark.factor is not None:
+        h, units, features = _through(mark.factor, h, units, sorted(features))
+    kept = sorted(grids.varying(units))
     examples = [axis for axis in range(h.ndim) if axis not in features and axis not in kept]
-    where = None if mask is None else _aligned(mask, h.shape, examples, mark.group)
-    sums = jax.tree.map(replicated, feature_sums(h, kept, where))
-    return Tap(sums, Mark(mark.group, mark.units.squeeze()), origin)
-
-
-def _aligned(mask: jax.Array, shape: tuple[int, ...], examples: list[int], name: str) -> jax.Array:
-    """`mask` on the leading example axes of the activations, which may be flattened into one."""
-    lengths = tuple(shape[axis] for axis in examples)
-    if lengths[: mask.ndim] == mask.shape:
-        covered = examples[: mask.ndim]
-    elif lengths == (mask.size,):
-        covered = examples
+    where = _aligned(mask, h.shape, examples, mark)
+    if mark.picks is None:
+        sums, units = feature_sums(h, kept, where), units.squeeze()
     else:
-        raise ValueError(
-            f"The mask has shape {mask.shape}, but the activations of group {name!r} have shape "
-            f"{shape}, with examples along {lengths}. A mask must match the first of those axes. "
-            "Let `where` return a dict from group names to masks, with None for a group that "
-            "needs none, such as one after pooling."
-        )
-    return mask.reshape([n if axis in covered else 1 for axis, n in enumerate(shape)])
+        sums, units = _by_expert(mark.picks, h, kept, where), units.squeeze()
+        units = np.where(units, np.add.outer(mark.picks.offsets, units), 0)
+    unmasked = where is None and mask.values is not None
+    return Tap(jax.tree.map(replicated, sums), Mark(mark.group, units), origin, unmasked)
+
+
+def _through(
+    factor: Factor, x: jax.Array, rows: Grid, features: list[int]
+) -> tuple[jax.Array, Grid, set[int]]:
+    """What a merged adapter's second factor would read, with its units and feature axis."""
+    rows = np.broadcast_to(rows, [n if a in features else 1 for a, n in enumerate(x.shape)])
+    rows = rows.reshape([x.shape[axis] for axis in features])
+    x, matrix = (jax.lax.stop_gradient(a).astype(jnp.float32) for a in (x, factor.matrix))
+    first = jnp.pad(matrix, ((1, 0), (0, 0)))[rows]
+    h = jnp.tensordot(x, first, (features, list(range(len(features)))))
+    return h, grids.along(factor.units, h.ndim - 1, h.ndim), {h.ndim - 1}
+
+
+def _by_expert(
+    picks: Picks, h: jax.Array, kept: list[int], where: jax.Array | None
+) -> ActivationStats:
+    """`feature_sums` for each expert, over the examples that it was chosen for."""
+    axes = sorted(grids.varying(picks.places) | set(kept))
+    places = [axes.index(axis) for axis in axes if axis not in kept]
+    experts = picks.chosen[picks.places.ravel() - 1]
+
+    def gathered(sums: jax.Array) -> jax.Array:
+        rows = jnp.moveaxis(sums, places, range(len(places)))
+        rows = rows.reshape(-1, *rows.shape[len(places) :])
+        return jax.ops.segment_sum(replicated(rows), replicated(experts), len(picks.offsets))
+
+    return jax.tree.map(gathered, feature_sums(h, axes, where))
+
+
+def _aligned(
+    mask: Mask, shape: tuple[int, ...], examples: list[int], mark: Mark
+) -> jax.Array | None:
+    """`mask` on the leading example axes of the activations, which may be flattened into one."""
+    if mask.values is None:
+        return None
+    values, lengths = mask.values, tuple(shape[axis] for axis in examples)
+    # A token that chose several experts has an axis for them after its own.
+    flat = lengths if mark.picks is None else lengths[:1]
+    if mask.in_order and (lengths[: values.ndim] == values.shape or flat == (values.size,)):
+        covered = examples[: values.ndim if lengths[: values.ndim] == values.shape else 1]
+        return values.reshape([n if axis in covered else 1 for axis, n in enumerate(shape)])
+    if not mask.required:
+        return None
+    order = "" if mask.in_order else " and sorted by expert"
+    raise ValueError(
+        f"The mask has shape {values.shape}, but the activations of group {mark.group!r} have "
+        f"shape {shape}, with examples along {lengths}{order}. A mask must match the first of "
+        "those axes. Let `where` return a dict from group names to masks, with None for a group "
+        "that needs none, such as one after pooling."
+    )
 
 
 def pool(group: Group, taps: Sequence[Tap]) -> ActivationStats:

@@ -22,6 +22,7 @@ class Contraction:
         data_axes: for each axis of the weight that indexes the data, the axis of the data.
         result_axes: likewise for the result.
         groups: a convolution's number of feature groups.
+        windows: a convolution's spatial axes of the weight.
     """
 
     weight_shape: tuple[int, ...]
@@ -31,6 +32,12 @@ class Contraction:
     data_axes: dict[int, int]
     result_axes: dict[int, int]
     groups: int = 1
+    windows: tuple[int, ...] | None = None
+
+    @property
+    def free(self) -> tuple[int, ...]:
+        """The weight's axes that the result has and the data has not."""
+        return tuple(axis for axis in self.result_axes if axis not in self.data_axes)
 
     @property
     def is_depthwise(self) -> bool:
@@ -64,6 +71,12 @@ class Contraction:
     def weight_to_result(self, grid: Grid) -> Grid | None:
         return grids.relocate(grid, self.result_axes, self.result_ndim)
 
+    def spread(self, grid: Grid) -> Grid:
+        """`weight_to_result`, for a product that sums over nothing."""
+        moved = self.weight_to_result(grid)
+        assert moved is not None
+        return moved
+
 
 def contraction(eqn: JaxprEqn, position: int) -> Contraction | None:
     """One of the `CONTRACTIONS`, with the operand at `position` as the weight, if it can be."""
@@ -76,7 +89,7 @@ def contraction(eqn: JaxprEqn, position: int) -> Contraction | None:
         outputs, inputs = numbers.rhs_spec[:2]
         features = {inputs: numbers.lhs_spec[1]}, {outputs: numbers.out_spec[1]}
         groups = eqn.params["feature_group_count"]
-        return Contraction(weight, data, ndim, (inputs,), *features, groups)
+        return Contraction(weight, data, ndim, (inputs,), *features, groups, numbers.rhs_spec[2:])
     summed, batch = numbers
     shared = [(*summed[side], *batch[side]) for side in (position, 1 - position)]
     free = [axis for axis in range(len(weight)) if axis not in shared[0]]
@@ -86,3 +99,27 @@ def contraction(eqn: JaxprEqn, position: int) -> Contraction | None:
     result_axes |= {axis: i for i, axis in enumerate(free, first_free)}
     data_axes = dict(zip(*shared, strict=True))
     return Contraction(weight, data, ndim, tuple(summed[position]), data_axes, result_axes)
+
+
+def is_scaling(eqn: JaxprEqn, position: int) -> bool:
+    """Whether a product only multiplies by that operand entry by entry, as `"btd,d->btd"` does."""
+    axes = contraction(eqn, position)
+    if axes is None or axes.summed:
+        return False
+    return all(axes.weight_shape[axis] == 1 for axis in axes.free)
+
+
+def ragged(eqn: JaxprEqn) -> Contraction | None:
+    """A `ragged_dot`, as if its weight had one matrix for each row of the data, not each group."""
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    data, weight = shape(eqn.invars[0]), shape(eqn.invars[1])
+    (data_summed, summed), (batch, _) = numbers.dot_dimension_numbers
+    rows, experts = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    if (len(data), len(weight), len(summed), len(experts), len(batch)) != (2, 3, 1, 1, 0):
+        return None
+    if eqn.params["group_offset"] is not None or len(eqn.invars) != 3:
+        return None
+    (outputs,) = {0, 1, 2} - {*summed, *experts}
+    lengths = tuple(data[rows[0]] if axis in experts else n for axis, n in enumerate(weight))
+    data_axes = {summed[0]: data_summed[0], experts[0]: rows[0]}
+    return Contraction(lengths, data, 2, tuple(summed), data_axes, {experts[0]: 0, outputs: 1})

@@ -120,9 +120,17 @@ REARRANGEMENTS = frozenset(_REARRANGEMENTS)
 CONCATENATIONS = frozenset({"concatenate", "stack"})
 
 
-def rearrange(eqn: JaxprEqn, grid: Grid) -> list[Grid]:
-    """The grid of each result of one of the `REARRANGEMENTS`, from that of its operand."""
-    return [compact(np.asarray(g)) for g in _REARRANGEMENTS[eqn.primitive.name](eqn, grid)]
+def rearranger(eqn: JaxprEqn) -> Callable[[int, Grid], Grid]:
+    """For one of the `REARRANGEMENTS`: the grid of a given result, from that of its operand."""
+    moved: dict[int, tuple[Grid, list[Grid]]] = {}  # Holds each grid, so that its id stays its own.
+
+    def move(result: int, grid: Grid) -> Grid:
+        if id(grid) not in moved:
+            results = _REARRANGEMENTS[eqn.primitive.name](eqn, grid)
+            moved[id(grid)] = grid, [compact(np.asarray(each)) for each in results]
+        return moved[id(grid)][1][result]
+
+    return move
 
 
 def place(eqn: JaxprEqn, position: int, grid: Grid, *, zero_elsewhere: bool = True) -> Grid:

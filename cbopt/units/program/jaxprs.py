@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 T = TypeVar("T")
@@ -98,6 +99,11 @@ def scan_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T
 def shape(var: Any) -> tuple[int, ...]:
     """The shape of a variable or literal. A token has that of a scalar."""
     return getattr(var.aval, "shape", ())
+
+
+def is_float(var: Any) -> bool:
+    """Whether a variable or literal holds real or complex floats."""
+    return hasattr(var.aval, "dtype") and jnp.issubdtype(var.aval.dtype, jnp.inexact)
 
 
 def sharded_axes(spec: Any) -> set[int]:

@@ -90,4 +90,5 @@ def equinox_lstm_in_a_python_loop():
             state = model[0](x, state)
         return model[1](state[0])
 
-    return Case(fn, model, normal(W, W), mlp_groups("1/"), left_out={"0/weight_hh": "residual"})
+    cell = group("0/weight_hh:0 0/weight_ih:0", "0/weight_hh:1 1/layers/0/weight:1", "0/bias:0")
+    return Case(fn, model, normal(W, W), mlp_groups("1/"), added=cell, kinds="recurrent neuron")

@@ -160,4 +160,10 @@ def linen_lstm_between_dense_layers():
 
     gates = [Axis(f"params/cell/i{gate}/kernel", 0) for gate in "fgio"]
     groups = group("a/kernel:1", gates, "a/bias:0") | dense("b", "c")
-    return build(body, normal(W, W, W), groups, left_out={"params/cell/hf/kernel": "recurrent"})
+    hidden, inputs = (" ".join(f"cell/{side}{gate}/kernel:1" for gate in "fgio") for side in "hi")
+    cell = group(
+        f"{hidden} {inputs}",
+        f"{hidden.replace(':1', ':0')} b/kernel:0",
+        hidden.replace("kernel:1", "bias:0"),
+    )
+    return build(body, normal(W, W, W), groups, added=cell, kinds="neuron recurrent")

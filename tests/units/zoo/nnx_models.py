@@ -65,5 +65,10 @@ def nnx_gru():
         linear(rngs), nnx.tanh, nnx.RNN(nnx.GRUCell(W, W, rngs=rngs)), linear(rngs)
     )
     groups = group("0/kernel:1", "2/cell/dense_i/kernel:0", "0/bias:0", under="layers/")
-    left_out = {"layers/2/cell/dense_h/kernel": "residual"}
-    return Case(call, model, normal(W, W, W), groups, left_out=left_out)
+    cell = group(
+        "2/cell/dense_h/kernel:1 2/cell/dense_i/kernel:1",
+        "2/cell/dense_h/kernel:0 3/kernel:0",
+        "2/cell/dense_i/bias:0",
+        under="layers/",
+    )
+    return Case(call, model, normal(W, W, W), groups, added=cell, kinds="neuron recurrent")

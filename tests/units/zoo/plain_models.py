@@ -150,7 +150,8 @@ def plain_grouped_query_attention():
 
     params = weights(q=(W, 8 * W), k=(W, 4 * W), v=(W, 4 * W), o=(8 * W, W))
     incoming = [Axis("k", 1, block=W), Axis("q", 1, block=2 * W), Axis("v", 1, block=W)]
-    return Case(fn, params, normal(W, W, W), group(incoming, "o:0", block=2 * W))
+    groups, queries = group(incoming, "o:0", block=2 * W), group("q:1", "o:0", block=W, size=8)
+    return Case(fn, params, normal(W, W, W), groups, added=queries, kinds="head")
 
 
 def stacked_blocks(loop):
@@ -251,5 +252,5 @@ def plain_tied_embedding():
         return jnp.tanh((x + mlp(p, x)) @ p["c"]) @ p["table"].T
 
     params, tokens = squares(["a", "b", "c", "table"]), jnp.arange(W)
-    left_out = {"b": "residual", "c": "table has another use"}
+    left_out = {"b": "residual", "c": "as an embedding table is"}
     return Case(fn, params, tokens, group("a:1", "b:0"), left_out=left_out)
