@@ -10,12 +10,14 @@ import numpy as np
 from cbopt.units.declare import KINDS, Kind
 from cbopt.units.finding import reasons
 from cbopt.units.finding.flow import union
-from cbopt.units.finding.wiring import Claim, Pairs, Role, Wiring
+from cbopt.units.finding.wiring import Claim, Pairs, Role, Trait, Wiring
 
 # Some of a weight's output features: its path, the axes that tell them apart, and a mask of them.
 Features = dict[tuple[str, tuple[int, ...]], np.ndarray]
 Unsafe = list[tuple[np.ndarray, str]]
 
+_BY_PRECEDENCE: tuple[Kind, ...] = ("channel", "expert", "head", "recurrent")  # The last wins.
+_TRAITS: tuple[Trait, ...] = (*KINDS, "normalised")
 _NOT_HIDDEN = (reasons.RESIDUAL, reasons.BESIDE_DATA, reasons.FROZEN_BASE)
 
 
@@ -65,7 +67,7 @@ def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
         has[0] = False
         return has[unit]
 
-    traits = {trait: having(wiring.traits.get(trait, ())) for trait in (*KINDS, "normalised")}
+    traits = {trait: having(wiring.traits.get(trait, ())) for trait in _TRAITS}
     tables, objections = _tables(wiring, learners, unit)
     unsafe = _unsafe(wiring, traits, having) + objections
     # The safe part of a layer is a group of its own.
@@ -90,7 +92,7 @@ def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
         if (apart := unit[a] != unit[b]).any():
             for candidate in owners(np.concatenate([a[apart], b[apart]])):
                 candidate.exact = False
-    for kind in ("channel", "expert", "head", "recurrent"):  # The later ones are more telling.
+    for kind in _BY_PRECEDENCE:
         for candidate in owners(traits[kind]):
             candidate.kind = kind
     inner = [x for x in wiring.layers if x.source & (wiring.feeding | ~learners)]
@@ -111,7 +113,7 @@ def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
 
 def _unsafe(
     wiring: Wiring,
-    traits: Mapping[str, np.ndarray],
+    traits: Mapping[Trait, np.ndarray],
     having: Callable[[Iterable[np.ndarray]], np.ndarray],
 ) -> Unsafe:
     """The wires that must not be reset, whatever their weights. The best reasons come first."""

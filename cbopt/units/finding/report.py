@@ -83,7 +83,7 @@ def list_reasons(left_out: Mapping[str, str]) -> str:
 
 def _rows(name: str, units: Units, shape: tuple[int, ...], exact: bool) -> list[Row]:
     rows: list[Row] = []
-    lead = (name, units.kind, " x ".join(map(str, shape)), "yes" if exact else "no")
+    lead: Row = (name, units.kind, " x ".join(map(str, shape)), "yes" if exact else "no")
     for role in ("incoming", "attached", "outgoing"):
         for axis in getattr(units, role):
             rows.append((*lead, role, axis.path, _describe(axis)))

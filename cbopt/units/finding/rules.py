@@ -111,7 +111,12 @@ def along_other_axes(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[F
     result = None
     if operand.wires is not None and not operand.views and len(eqn.outvars) == 1:
         kept = _KEPT_AXES[eqn.primitive.name](eqn)
-        wires = grids.relocate(operand.wires, kept, len(shape(eqn.outvars[0])))
+        source = operand.wires
+        is_choice = eqn.primitive.name in lookups.LOOKUPS and grids.varying(source) & set(kept)
+        if wiring.extended and is_choice and not operand.pooled:
+            # Among experts' outputs, say: any of them may come to stand for a feature.
+            source = wiring.join_along(source, grids.varying(source) - set(kept))
+        wires = grids.relocate(source, kept, len(shape(eqn.outvars[0])))
         learners = downstream(flows).learners
         result = (
             None if wires is None else dataclasses.replace(operand.on(wires), learners=learners)

@@ -18,7 +18,7 @@ def tracers_in(root: object, *, skip_nnx: bool = False) -> Iterator[jax.Array]:
     while pending:
         item = pending.pop()
         if isinstance(item, jax.core.Tracer):
-            yield item  # type: ignore[misc]
+            yield item
         elif not isinstance(item, _CLOSED) and not (skip_nnx and is_node(item)):
             # A function's globals are the whole program, and not something that it holds.
             is_function = isinstance(item, types.FunctionType)
