@@ -81,7 +81,8 @@ def optimizer(
             slots = {name: field[path] for name, field in fields.items() if path in field}
             _check_slots(rule, path, param, slots)
             dtype = working_dtype(param, grad, *slots.values())
-            results[path], slots = leaf_fn(coefficients(dtype, path in decayed), param, grad, slots)
+            scalars = coefficients(dtype, path in decayed)
+            results[path], slots = leaf_fn(path, scalars, param, grad, slots)
             for name, slot in slots.items():
                 fields[name][path] = slot
         new = (replace_leaves(getattr(state, name), fields[name]) for name in slot_names)
@@ -98,7 +99,11 @@ def optimizer(
                     f"{cause} reads the parameters: call update(grads, state, params)."
                 )
             params = updates  # Only their shapes and dtypes are read.
-        deltas, state = advance(functools.partial(leaf_update, rule.update), params, state, updates)
+
+        def leaf_fn(path: str, c: Any, param: jax.Array, *rest: Any) -> tuple[jax.Array, Slots]:
+            return leaf_update(rule.at(path, param.shape).update, c, param, *rest)
+
+        deltas, state = advance(leaf_fn, params, state, updates)
         return trees.as_updates(updates, params, deltas), state
 
     def tuned_step(
@@ -106,7 +111,11 @@ def optimizer(
     ) -> tuple[PyTree, optax.OptState]:
         del extra
         routed = dataclasses.replace(rule, kernel=kernels.for_tree(rule.kernel, params))
-        new, state = advance(functools.partial(leaf_step, routed), params, state, grads)
+
+        def leaf_fn(path: str, c: Any, param: jax.Array, *rest: Any) -> tuple[jax.Array, Slots]:
+            return leaf_step(routed.at(path, param.shape), c, param, *rest)
+
+        new, state = advance(leaf_fn, params, state, grads)
         return replace_leaves(params, new), state
 
     return stepping.transformation(init, update, tuned_step)

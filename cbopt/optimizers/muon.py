@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from cbopt._core.paths import PyTree, leaf_paths
+from cbopt._core.matrices import Matrix, check_matrices
+from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
     DECAY,
@@ -27,8 +29,9 @@ from cbopt._core.validation import (
 from cbopt.optimizers import patterns
 from cbopt.optimizers.adam import ADAM
 from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.muon_routing import Routing
 from cbopt.optimizers.numerics import add_scaled, norm
-from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots
+from cbopt.optimizers.rule import LeafUpdate, Rule, Scalar, Shape, Slots
 from cbopt.optimizers.sgd import WITH_MOMENTUM
 
 # Keller Jordan's quintic. It trades convergence for speed: singular values end near 1, not at 1.
@@ -49,22 +52,6 @@ class MuonState(NamedTuple):
     trace: PyTree
     mu: PyTree
     nu: PyTree
-
-
-class Geometry(NamedTuple):
-    """How a parameter is read as a stack of matrices."""
-
-    layout: str
-    stack_axes: int
-
-    def matrices(self, shape: Shape) -> Shape:
-        stack, rest = shape[: self.stack_axes], shape[self.stack_axes :]
-        split = -1 if self.layout == "in_out" else 1
-        return (*stack, math.prod(rest[:split]), math.prod(rest[split:]))
-
-    def fans(self, shape: Shape) -> tuple[int, int]:
-        *_, rows, columns = self.matrices(shape)
-        return (rows, columns) if self.layout == "in_out" else (columns, rows)
 
 
 class Coefficients(NamedTuple):
@@ -112,7 +99,7 @@ def _orthogonalise(x: jax.Array, steps: int | jax.Array, eps: Scalar) -> jax.Arr
 
 
 def _update(
-    geometry: Geometry,
+    matrix: Matrix | None,
     scaling: str,
     steps: int | jax.Array,
     c: Coefficients,
@@ -120,12 +107,20 @@ def _update(
     grad: jax.Array,
     slots: Slots,
 ) -> tuple[jax.Array, Slots]:
-    if "trace" not in slots:
+    if matrix is None:
         return ADAM.update(c.adamw, param, grad, slots)
     direction, slots = WITH_MOMENTUM.update(c.sgd, param, grad, slots)
+    # The side that comes first in the tensor gives the rows, so that most need no transpose.
+    rows, columns = sorted((matrix.inputs, matrix.outputs))
+    order = (*matrix.stack, *rows, *columns)
 
     def orthogonalise(x: jax.Array) -> jax.Array:
-        return _orthogonalise(x.reshape(geometry.matrices(x.shape)), steps, c.eps).reshape(x.shape)
+        ordered = x.transpose(order)
+        sides = (math.prod(x.shape[axis] for axis in side) for side in (rows, columns))
+        flat = ordered.reshape(*ordered.shape[: len(matrix.stack)], *sides)
+        return (
+            _orthogonalise(flat, steps, c.eps).reshape(ordered.shape).transpose(np.argsort(order))
+        )
 
     sharding = jax.typeof(direction).sharding
     if sharding.mesh.explicit_axes:
@@ -136,7 +131,7 @@ def _update(
             )(direction)
     else:
         x = orthogonalise(direction)
-    fan_in, fan_out = geometry.fans(param.shape)
+    fan_in, fan_out = matrix.fans(param.shape)
     scale = (
         max(1, fan_out / fan_in) ** 0.5
         if scaling == "original"
@@ -165,6 +160,7 @@ def muon(
     mask: Mask | None = None,
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
+    matrices: Mapping[str, Matrix] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Muon for the matrices, and AdamW for all other parameters.
 
@@ -174,8 +170,10 @@ def muon(
         `ns_steps` times:   A = XXᵀ,   X ← aX + (bA + cA²)X
         θ ← (1 − ηλ)θ − η·k·X
 
-    A parameter of rank three or more is one matrix: its output axis against all the others.
-    AdamW takes scalars, vectors, matrices with a side of length 1, and `adamw_paths`.
+    With `matrices`, Muon takes the hidden ones, and AdamW takes embeddings, heads and all that is
+    no matrix. Without, it goes by shapes, and `init` warns of those that leave doubt: a parameter
+    of rank two or more is one matrix, its output axis against all the others. Either way, AdamW
+    takes the matrices with a side of length 1, and `adamw_paths`.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -190,8 +188,8 @@ def muon(
         layout: "in_out" if the last axis is the output, as in flax. "out_in" if the first is, as
             in Equinox and torch.
         stack_axes: the number of leading axes that hold independent copies, as scanned layers do.
-        adamw_paths: patterns, as in `by_path`, of further parameters for AdamW. None takes the
-            embeddings: every path with "embed" in it, in any case.
+        adamw_paths: patterns, as in `by_path`, of further parameters for AdamW. Without
+            `matrices`, None takes the embeddings: every path with "embed" in it, in any case.
         adamw_learning_rate: AdamW's learning rate. None is η.
         adamw_b1: AdamW's β₁.
         adamw_b2: AdamW's β₂.
@@ -199,6 +197,8 @@ def muon(
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
         state_dtype: the dtype that the state is kept in. By default at least float32.
+        matrices: the result of `find_matrices`, or a dict from paths to `Matrix`. It takes the
+            place of `layout` and `stack_axes`.
 
     Example:
         >>> import cbopt, jax.numpy as jnp
@@ -225,22 +225,36 @@ def muon(
     if not is_traced(ns_steps):
         ns_steps = ns_steps.item() if isinstance(ns_steps, jax.Array) else ns_steps
         check_static_int(1, ns_steps=ns_steps)
-    geometry = Geometry(layout, stack_axes)
-    named = () if adamw_paths is None else patterns.as_tuple(adamw_paths)
+    if matrices is not None:
+        check_matrices(matrices)
+        if (layout, stack_axes) != ("in_out", 0):
+            raise ValueError(
+                "matrices says how each tensor is read, so layout and stack_axes would have no "
+                "effect. Leave them out."
+            )
+    named = None if adamw_paths is None else patterns.as_tuple(adamw_paths)
+    routing = Routing(None if matrices is None else dict(matrices), layout, stack_axes, named)
 
     def slots(path: str, shape: Shape) -> dict[str, Shape]:
-        is_named = "embed" in path.lower() if adamw_paths is None else patterns.matches(named, path)
-        if is_named or min(geometry.fans(shape)) == 1:
-            return {"mu": shape, "nu": shape}
-        return {"trace": shape}
+        # The driver asks with no path which fields the state can have at all.
+        may_be_matrix = matrices and not path and len(shape) > 2 and path not in matrices
+        is_matrix = may_be_matrix or routing.matrix(path, shape)
+        return {"trace": shape} if is_matrix else {"mu": shape, "nu": shape}
+
+    def check_params(params: PyTree) -> None:
+        routing.check({path: np.shape(leaf) for path, leaf in leaves_by_path(params).items()})
+
+    def update_of(path: str, shape: Shape) -> LeafUpdate:
+        return functools.partial(_update, routing.matrix(path, shape), scaling, ns_steps)
 
     return optimizer(
         Rule(
             MuonState,
             slots,
             _coefficients,
-            functools.partial(_update, geometry, scaling, ns_steps),
-            check_params=lambda params: patterns.check_used(named, leaf_paths(params)),
+            functools.partial(_update, None, scaling, ns_steps),
+            check_params=check_params,
+            update_of=update_of,
         ),
         learning_rate=learning_rate,
         weight_decay=weight_decay,

@@ -37,6 +37,7 @@ class Rule:
             path, since flax would apply the parameter's sharding to them inside its boxes.
         initial_value: what the slots hold before the first step.
         check_params: called with the parameters by `init`, to refuse what the rule cannot serve.
+        update_of: `(path, shape) -> update`, for a rule whose update differs between parameters.
     """
 
     state: Any
@@ -48,6 +49,13 @@ class Rule:
     reduced: tuple[str, ...] = ()
     initial_value: Scalar = 0.0
     check_params: Callable[[Any], None] = lambda _: None
+    update_of: Callable[[str, Shape], LeafUpdate] | None = None
+
+    def at(self, path: str, shape: Shape) -> "Rule":
+        """The rule for one parameter."""
+        if self.update_of is None:
+            return self
+        return dataclasses.replace(self, update=self.update_of(path, shape))
 
 
 def full_slots(**wanted: bool) -> Callable[[str, Shape], dict[str, Shape]]:

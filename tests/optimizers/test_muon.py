@@ -1,13 +1,21 @@
 """Which parameters Muon takes, and how it reads them."""
 
+import re
+import warnings
+
+import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import cbopt
+from cbopt import Matrix
 from tests.contract import assert_close, random_like
 from tests.optimizers.cases import run
+
+pytestmark = pytest.mark.filterwarnings("ignore:muon goes by shapes")
 
 SHAPES = {
     "scalar": (),
@@ -56,3 +64,104 @@ def test_stacked_layers_step_as_separate_ones(shape):
     x = random_like(jnp.zeros(shape))
     stacked, _ = run(cbopt.muon(0.1, stack_axes=1), x, [x])
     assert_close(list(stacked), run(cbopt.muon(0.1), list(x), [list(x)])[0])
+
+
+def newton_schulz(gradient):
+    """The first step at a learning rate of 1, for an (inputs, outputs) matrix, by its SVD."""
+    u, s, v = np.linalg.svd(np.asarray(gradient, np.float64), full_matrices=False)
+    s /= np.linalg.norm(s)
+    for _ in range(5):
+        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+    return -(u * s) @ v * max(1, gradient.shape[1] / gradient.shape[0]) ** 0.5
+
+
+class Model(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        x = nn.Embed(9, 6, name="words")(tokens)
+        return nn.Dense(9, name="last")(x + nn.MultiHeadAttention(2, qkv_features=8, name="a")(x))
+
+
+def first_steps(tx, grads):
+    zeros = jax.tree.map(jnp.zeros_like, grads)
+    state = tx.init(zeros)
+    return jax.jit(
+        lambda: (tx.update(grads, state, zeros)[0], cbopt.step(tx, zeros, state, grads)[0])
+    )()
+
+
+def test_attention_is_read_off_the_model():
+    tokens = jnp.zeros((2, 3), int)
+    shapes = jax.eval_shape(Model().init, jax.random.key(0), tokens)
+    grads = random_like(jax.tree.map(lambda s: np.zeros(s.shape, np.float32), shapes))
+    tx = cbopt.muon(1.0, matrices=cbopt.find_matrices(Model().apply, shapes, tokens))
+    with warnings.catch_warnings(action="error"):
+        tx.init(grads)
+    for step in first_steps(tx, grads):
+        step, g = step["params"], grads["params"]
+        for name, shape in {"query": (6, 8), "value": (6, 8), "out": (8, 6)}.items():
+            expected = newton_schulz(g["a"][name]["kernel"].reshape(shape))
+            np.testing.assert_allclose(
+                step["a"][name]["kernel"].reshape(shape), expected, atol=1e-4
+            )
+        for pick in (lambda t: t["a"]["query"]["bias"], lambda t: t["words"], lambda t: t["last"]):
+            assert_close(
+                pick(step), optax.adam(1.0).update(pick(g), optax.adam(1.0).init(pick(g)))[0]
+            )
+
+
+def test_matrices_by_hand_in_any_order_of_axes():
+    grads = random_like({"w": jnp.zeros((5, 2, 3)), "v": jnp.zeros((2, 3)), "u": jnp.zeros((2, 3))})
+    matrices = {"w": Matrix(-1, 0, stack=1), "v": Matrix(0, 1), "u": Matrix(0, 1)}
+    for step in first_steps(cbopt.muon(1.0, matrices=matrices, adamw_paths="u"), grads):
+        for copy in range(2):
+            expected = newton_schulz(grads["w"][:, copy].T)
+            np.testing.assert_allclose(step["w"][:, copy].T, expected, atol=1e-4)
+        np.testing.assert_allclose(step["v"], newton_schulz(grads["v"]), atol=1e-4)
+        np.testing.assert_allclose(step["u"], -np.sign(grads["u"]), atol=1e-4)
+
+
+def test_tree_map_params_sees_the_momentum_of_matrices():
+    tx = cbopt.muon(0.1, matrices={"head": Matrix(0, 1)})
+    state = optax.tree_map_params(tx, lambda x: x + 1, tx.init(PARAMS))
+    assert (state.trace["head"] == 1).all() and (state.mu["bias"] == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"matrices": {"haed": Matrix(0, 1)}}, "'haed', which is no parameter.*'head'"),
+        ({"matrices": {"conv": Matrix(0, 1)}}, "Name each of its axes once"),
+        ({"matrices": {"head": Matrix(0, 0)}}, "Name each of its axes once"),
+        ({"matrices": {"head": (0, 1)}}, "a dict from paths to cbopt.Matrix"),
+        ({"matrices": {"head": Matrix(0, 1)}, "stack_axes": 1}, "would have no effect"),
+    ],
+)
+def test_bad_matrices(options, message):
+    with pytest.raises(ValueError, match=message):
+        cbopt.muon(0.1, **options).init(PARAMS)
+
+
+@pytest.mark.parametrize(
+    ("path", "shape", "options", "doubt"),
+    [
+        ("query/kernel", (8, 2, 4), {}, "attention heads"),
+        ("query/bias", (2, 4), {}, "like a bias"),
+        ("lm_head/kernel", (4, 9), {}, "output layer"),
+        ("embedding", (9, 4), {"adamw_paths": "other"}, "replaces the default"),
+        ("dense/kernel", (4, 9), {"stack_axes": 1}, "may be one matrix"),
+        ("dense/kernel", (4, 9), {}, None),
+        ("conv/kernel", (3, 3, 4, 9), {}, None),
+        ("embedding", (9, 4), {}, None),
+        ("layers/bias", (4, 9), {"stack_axes": 1}, None),
+        ("layers/kernel", (2, 4, 9), {"stack_axes": 1}, None),
+    ],
+)
+def test_a_shape_that_leaves_doubt_gets_a_warning(path, shape, options, doubt):
+    tx, params = cbopt.muon(0.1, **options), {path: np.zeros(shape), "other": np.zeros(())}
+    if doubt is None:
+        with warnings.catch_warnings(action="error"):
+            jax.eval_shape(tx.init, params)
+    else:
+        with pytest.warns(UserWarning, match=f"{re.escape(f'{path} {shape}')}: .*{doubt}"):
+            jax.eval_shape(tx.init, params)

@@ -79,7 +79,7 @@ def _layer(wiring: Wiring, axes: Contraction, weight: Flow, data: Flow) -> Flow:
         for view in views:
             wiring.claim("attached", view, read)
             wiring.factors |= {view.path} if view.keeps_zero else set()
-            _record_use(wiring, axes, view, -1)
+            _record_use(wiring, axes, view)
         return data.on(axes.weight_to_result(read))
     read, paths = _grouped(wiring, axes, views, read)
     if read is None:
@@ -95,7 +95,7 @@ def _layer(wiring: Wiring, axes: Contraction, weight: Flow, data: Flow) -> Flow:
         wiring.note("channel", wires)
     for view in writers:
         wiring.claim("incoming", view, wires, routed=view.route is not None)
-        _record_use(wiring, axes, view, layer.source)
+        _record_use(wiring, axes, view)
     if paths:
         wiring.join(read, wires)
     for view in [] if paths else views + [first for first, _ in adapters]:
@@ -155,11 +155,11 @@ def _rank(wiring: Wiring, axes: Contraction, first: View, second: View, data: Fl
     layer, wires = wiring.new_layer((1,) * ndim + (rank,), [first], data)
     wiring.claim("incoming", widened(first), wires)
     wiring.claim("outgoing", widened(second), wires, [ndim], [ndim])
-    _record_use(wiring, axes, first, layer.source)
+    _record_use(wiring, axes, first)
     return layer.source
 
 
-def _record_use(wiring: Wiring, axes: Contraction, view: View, source: int) -> None:
+def _record_use(wiring: Wiring, axes: Contraction, view: View) -> None:
     def along(array_axes: Sequence[int]) -> frozenset[int]:
         indices = ((a, index) for a, index in enumerate(view.indices) if index is not None)
         return frozenset(a for a, index in indices if grids.varying(index) & set(array_axes))
@@ -168,7 +168,7 @@ def _record_use(wiring: Wiring, axes: Contraction, view: View, source: int) -> N
     if view.product is not None:  # An adapter's factor has the rank on its other side.
         rank = frozenset({view.open_axis or 0})
         inputs, outputs = inputs or rank, outputs or rank
-    wiring.uses.setdefault(view.path, []).append(Use(inputs, outputs, source))
+    wiring.uses.setdefault(view.path, []).append(Use(inputs, outputs))
 
 
 def _read(wiring: Wiring, axes: Contraction, weight: Flow, data: Flow) -> Grid | None:

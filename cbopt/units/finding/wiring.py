@@ -81,7 +81,6 @@ class Use:
 
     inputs: frozenset[int]
     outputs: frozenset[int]
-    source: int
 
 
 class Wiring:
