@@ -34,6 +34,7 @@ from cbopt.plasticity.repeating import repeat_reset
 from cbopt.plasticity.reporting import report
 from cbopt.units.declare import Axis, Units
 from cbopt.units.finding.find import find_units
+from cbopt.units.finding.matrices import find_matrices
 from cbopt.units.finding.result import FoundUnits
 from cbopt.units.observing.observe import observe
 from cbopt.units.stats import ActivationStats, activation_stats
@@ -59,6 +60,7 @@ __all__ = [
     "cpu_kernels",
     "diagnostics",
     "extend",
+    "find_matrices",
     "find_units",
     "fused",
     "keep_params",
