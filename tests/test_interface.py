@@ -34,6 +34,11 @@ def interface():
         # Only find_units makes a FoundUnits, and the rest of a TrainState is flax's.
         if value is cbopt.FoundUnits:
             yield describe(f"{name}.without", value.without)
+            yield describe(f"{name}.only", value.only)
+        elif value in (cbopt.extend.Method, cbopt.extend.Step):
+            methods = ("init", "gradient", "penalty", "updates", "weights", "follow")
+            methods = ("move", "reset", "when") if value is cbopt.extend.Step else methods
+            yield from (describe(f"{name}.{method}", getattr(value, method)) for method in methods)
         elif value is cbopt.linen.TrainState:
             yield describe(f"{name}.apply_gradients", value.apply_gradients)
         else:

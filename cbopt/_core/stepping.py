@@ -26,12 +26,13 @@ def transformation(
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     """`optax.apply_updates`, except that a `None` update leaves its parameter alone."""
-    return jax.tree.map(
-        lambda update, param: param if update is None else optax.apply_updates(param, update),
-        updates,
-        params,
-        is_leaf=lambda node: node is None,
-    )
+    with jax.numpy_dtype_promotion("standard"):  # An update may be wider than its parameter.
+        return jax.tree.map(
+            lambda update, param: param if update is None else optax.apply_updates(param, update),
+            updates,
+            params,
+            is_leaf=lambda node: node is None,
+        )
 
 
 def step(

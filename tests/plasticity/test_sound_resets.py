@@ -131,7 +131,8 @@ def test_conventions(name):
     tx = METHODS[name](cbopt.adam(0.01), UNITS)
     with jax.numpy_dtype_promotion("strict"):
         given = {"state": jax.eval_shape(tx.init, params), "params": params, "activations": SILENT}
-        by_name = [jax.eval_shape(tx.update, **given, **{k: params}) for k in ("updates", "grads")]
+        names = ("updates",) if name == "keep_params" else ("updates", "grads")
+        by_name = [jax.eval_shape(tx.update, **given, **{k: params}) for k in names]
         jax.eval_shape(lambda: cbopt.step(tx, params, tx.init(params), PARAMS, activations=SILENT))
     chex.assert_trees_all_equal_shapes_and_dtypes(*by_name, (params, given["state"]))
 

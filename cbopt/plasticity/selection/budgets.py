@@ -57,7 +57,7 @@ class LeastUseful(Chooser):
         # Equal groups would all lose a unit in one step. With heads, that wrecks a model.
         alike = collections.defaultdict(list)
         for group in groups.values():
-            if group.kind in ("head", "expert") or any(span.block > 1 for span in group.incoming):
+            if group.kind in ("head", "expert") or any(span.block >= 8 for span in group.incoming):
                 alike[group.size].append(group)
         delays: dict[str, np.ndarray] = {}
         for members in alike.values():
