@@ -22,7 +22,7 @@ def fit(tables: Sequence[Table], shapes: Mapping[str, Shape]) -> tuple[Units, Sh
         order = _order(reference, axis)
         if order is not None and (units := _fit_in_order(tables, order)):
             return _for_each_expert(units, order.shape, tables, shapes)
-    return reasons.SINGLE if len(np.unique(reference[reference != 0])) == 1 else reasons.NO_FIT
+    return reasons.SINGLE if len(grids.distinct(reference)) == 1 else reasons.NO_FIT
 
 
 def _for_each_expert(
@@ -55,7 +55,7 @@ def _order(reference: np.ndarray, axis: int) -> np.ndarray | None:
     rows = np.moveaxis(reference, axis, -1).reshape(*stack, -1)
     names, starts = np.unique(rows[(0,) * len(stack)], return_index=True)
     order = rows[..., np.sort(starts[names != 0])]
-    is_distinct = order.all() and len(np.unique(order)) == order.size
+    is_distinct = order.all() and len(grids.distinct(order)) == order.size
     return order if is_distinct and order.shape[-1] > 1 else None
 
 

@@ -11,6 +11,7 @@ from cbopt.units.declare import KINDS, Kind
 from cbopt.units.finding import reasons
 from cbopt.units.finding.flow import union
 from cbopt.units.finding.wiring import Claim, Pairs, Role, Trait, Wiring
+from cbopt.units.program import grids
 
 # Some of a weight's output features: its path, the axes that tell them apart, and a mask of them.
 Features = dict[tuple[str, tuple[int, ...]], np.ndarray]
@@ -41,7 +42,8 @@ class Table:
 class Candidate:
     """Units that have their weights in the same tensors. With a `reason`, they are unsafe.
 
-    They are `hidden` unless they are the model's outputs or write to a residual stream.
+    They are `hidden` unless they are the model's outputs or write to a residual stream. They have
+    parts if it is a wire that many share which makes one unit of those.
     """
 
     features: Features = dataclasses.field(default_factory=dict)
@@ -49,6 +51,7 @@ class Candidate:
     kind: Kind = "neuron"
     exact: bool = True
     hidden: bool = True
+    has_parts: bool = False
     reason: str | None = None
 
     @property
@@ -76,14 +79,14 @@ def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
     found = collections.defaultdict[int, Candidate](Candidate)
 
     def owners(wires: np.ndarray) -> list[Candidate]:
-        return [found[k] for k in np.unique(family[wires]).tolist() if k]
+        return [found[k] for k in grids.distinct(family[wires]).tolist()]
 
     for table in tables:
-        for k in filter(None, np.unique(family[table.units]).tolist()):
+        for k in grids.distinct(family[table.units]).tolist():
             own = np.where(family[table.units] == k, table.units, 0)
             found[k].tables.append(dataclasses.replace(table, units=own))
     for key, owner in _features(wiring, family):
-        for k in filter(None, np.unique(owner).tolist()):
+        for k in grids.distinct(owner).tolist():
             found[k].features[key] = owner == k
     for wires, reason in unsafe:
         for candidate in owners(wires):
@@ -95,6 +98,8 @@ def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
     for kind in _BY_PRECEDENCE:
         for candidate in owners(traits[kind]):
             candidate.kind = kind
+    for candidate in owners(traits["expert"]):
+        candidate.has_parts = True
     inner = [x for x in wiring.layers if x.source & (wiring.feeding | ~learners)]
     is_inner = set(map(id, owners(having(np.asarray(layer.wires) for layer in inner))))
     for candidate in found.values():

@@ -124,18 +124,21 @@ def _without_shared(wiring: Wiring, *pair: Flow) -> list[Flow]:
     meet = (a != b) & (a != 0) & (b != 0)
     if not meet.any():
         return list(pair)
-    meetings = len(np.unique(a[meet] * wiring.wire_count + b[meet]))
+    meetings = len(grids.distinct(a[meet] * wiring.wire_count + b[meet]))
     shared = [
         flow
         for flow, wires in zip(pair, (a, b), strict=True)
-        if len(np.unique(wires[meet])) < meetings
+        if len(grids.distinct(wires[meet])) < meetings
     ]
+    if not shared:
+        return list(pair)
+    latest = np.concatenate([[0], *wiring.traits.get("head", [])[-2:]])
+    is_head = [np.isin(_wires(flow), latest).all() for flow in pair]
+    wiring.shares_heads |= all(is_head)
     if len(shared) == 2:  # Grouped queries' weights meet values: the heads are what is sought.
-        heads = np.concatenate([[0], *wiring.traits.get("head", [])[-2:]])
-        shared = [flow for flow in shared if not np.isin(_wires(flow), heads).all()]
+        shared = [flow for flow, head in zip(pair, is_head, strict=True) if not head]
     if len(shared) != 1:
         return list(pair)
-    wiring.has_shared = True
     if wiring.reading != Reading.PARTS:
         wiring.note("expert", _wires(shared[0]))
         return list(pair)

@@ -43,6 +43,8 @@ def survey(
         wiring, learners = _record(program, reading)
         seen = sorted(candidates(wiring, learners), key=lambda c: sorted(c.paths))
         for candidate in seen:
+            if not candidate.reason and reading == Reading.WHOLE and not groups.adds(candidate):
+                continue
             fitted = candidate.reason or fit(candidate.tables, wiring.shapes)
             if isinstance(fitted, str):
                 candidate.reason = fitted
@@ -50,7 +52,9 @@ def survey(
                 groups.offer(candidate, _described(fitted[0], wiring), fitted[1], reading)
         if wiring.extended:
             left_out = _reasons(seen, left_out)
-            if not wiring.has_shared:
+            # The parts of an ordinary head are not wanted.
+            wholes = (c for c in seen if c.has_parts and (c.reason or c.kind != "head"))
+            if not wiring.shares_heads and not any(wholes):
                 break
     # What one reading gave up, another may have found.
     missed = {
@@ -58,7 +62,10 @@ def survey(
     }
     left_out = {path: reason for path, reason in left_out.items() if path in missed}
     unknown = unread(wiring)
-    left_out |= {path: f"it {wiring.strays[path]}" for path in [*unknown, *_tables(wiring)]}
+    left_out |= {path: f"it {wiring.strays[path]}" for path in unknown}
+    for path in _tables(wiring):
+        if left_out.get(path, reasons.OUTPUT) == reasons.OUTPUT:  # Also if it is the head.
+            left_out[path] = f"it {reasons.LOOKED_UP}"
     coverage = Coverage([c.features for c in seen if c.hidden], groups.features, len(unknown))
     found = FoundUnits(
         in_reading_order(groups.units),
@@ -120,7 +127,7 @@ def unread(wiring: Wiring) -> list[str]:
 
 
 def _tables(wiring: Wiring) -> list[str]:
-    return [p for p in wiring.tables if p not in wiring.uses and len(wiring.shapes[p]) > 1]
+    return [path for path in wiring.tables if len(wiring.shapes[path]) > 1]
 
 
 class _Groups:
@@ -140,13 +147,15 @@ class _Groups:
                 rest[key] = rest[key] & ~self.features[name][key]
         return rest
 
+    def adds(self, candidate: Candidate) -> bool:
+        return any(mask.any() for mask in self.uncovered(candidate.features).values())
+
     def offer(
         self, candidate: Candidate, units: Units, shape: tuple[int, ...], reading: Reading
     ) -> None:
         """Takes a group if it has features that none has, or is a finer part of a coarse one."""
         is_first = reading == Reading.FIRST
-        adds = any(mask.any() for mask in self.uncovered(candidate.features).values())
-        if not (is_first or adds or self._refines(candidate, shape)):
+        if not (is_first or self.adds(candidate) or self._refines(candidate, shape)):
             return
         first = units.incoming[0]
         name = first.path.replace(".", "_") + (f"@{first.start}" if first.start else "")

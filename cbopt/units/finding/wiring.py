@@ -106,7 +106,7 @@ class Wiring:
         feeding: the layers whose features reach another layer.
         initial: the sources that stand for the initial state of a `scan`.
         recipes: how each `Flow.value` was computed.
-        has_shared: whether one wire met many, so that `Reading.PARTS` would differ.
+        shares_heads: whether one head met several, as a key-value head meets its query heads.
     """
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], reading: Reading) -> None:
@@ -128,7 +128,7 @@ class Wiring:
         self.loops: set[str] = set()
         self.recipes: dict[int, tuple[Any, ...]] = {}
         self.feeding = self.initial = 0
-        self.has_shared = False
+        self.shares_heads = False
         self.wire_count = 1
         self._source_count = 0
         self._layer_of_wire = np.full(1, -1, np.int32)

@@ -21,6 +21,12 @@ def varying(grid: Grid) -> set[int]:
     return {axis for axis, length in enumerate(grid.shape) if length > 1}
 
 
+def distinct(numbers: np.ndarray) -> np.ndarray:
+    """The nonzero numbers, once each. On numbers that are nearly in order, `np.unique` is slow."""
+    ordered = np.sort(numbers, axis=None, kind="stable")
+    return ordered[np.diff(ordered, prepend=0) != 0]
+
+
 def along(values: np.ndarray, axis: int, ndim: int) -> Grid:
     """The grid that holds the vector `values` along `axis`."""
     return values.reshape([-1 if a == axis else 1 for a in range(ndim)])
