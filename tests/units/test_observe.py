@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.nn import relu
 
 import cbopt
@@ -58,14 +59,22 @@ ROUTES = {
     "weight first": reading(lambda h, w: w.T @ h.T),
     "normalised": reading(lambda h, w: h @ (w / jnp.linalg.norm(w, axis=0))),
     "concatenated": reading(lambda h, w: jnp.hstack([X, h]) @ jnp.vstack([X, w])),
+    "named": reading(lambda h, w: checkpoint_name(h, "h") @ checkpoint_name(w, "w")),
+    "by platform": reading(
+        lambda h, w: jax.lax.platform_dependent(h, w, cuda=lambda h, w: -h @ w, default=jnp.matmul)
+    ),
     "custom derivative": reading(reversed_product),
 }
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_statistics_loss_and_gradients(route):
+    check_statistics_loss_and_gradients(ROUTES[route])
+
+
+def check_statistics_loss_and_gradients(fn):
     def loss(p, x):
-        return jnp.sin(ROUTES[route](p, x)).sum()
+        return jnp.sin(fn(p, x)).sum()
 
     observed = jax.value_and_grad(cbopt.observe(loss, UNITS), has_aux=True)
     (value, stats), grads = jax.jit(observed)(PARAMS, X)
@@ -119,6 +128,75 @@ def test_channels_are_taken_after_pooling():
     first = convolve(x, params["a"]).reshape(W, W, 2, 2).max(-1)
     for name, h in {"a": first, "b": convolve(first, params["b"])}.items():
         assert_stats_of(stats[name], h.transpose(0, 2, 1).reshape(-1, W))
+
+
+def test_each_expert_counts_its_own_tokens():
+    for name in ("gathered_experts", "ragged_experts"):
+        case = ZOO[name]()
+        p, x = jax.tree.map(np.asarray, (case.params, case.x))
+        observed = cbopt.observe(case.fn, cbopt.find_units(case.fn, p, x))
+        stats = jax.jit(observed)(case.params, x)[1]["a"]
+        scores = np.exp(x @ p["router"])
+        gates = scores / scores.sum(1, keepdims=True)
+        for e in range(W):
+            mine = (gates > gates[:, [e]]).sum(1) < 2
+            h = np.tanh(x @ p["a"][e])
+            if name == "gathered_experts":
+                h = np.tanh(x @ p["a"][e] + p["bias"][e]) * gates[:, [e]]
+            assert_stats_of([field[e] for field in stats], h[mine])
+
+
+def test_a_merged_adapter_has_the_activations_of_one_that_is_not():
+    case = ZOO["adapter_merged_into_a_trained_base"]()
+    p, x = case.params, case.x
+    _, stats = cbopt.observe(case.fn, cbopt.find_units(case.fn, p, x))(p, x)
+    assert_stats_of(stats["a"], hidden(x, p["a"]))
+    assert_stats_of(stats["c"], hidden(x, p["a"]) @ np.asarray(p["c"]))
+
+
+def test_recurrent_units_leave_out_padding():
+    def fn(p, x):
+        def step(h, x):
+            return jnp.tanh(x @ p["a"] + h @ p["b"]), h @ p["c"]
+
+        return jax.lax.scan(step, jnp.zeros((len(x), W)), x.swapaxes(0, 1))[1]
+
+    x, mask = normal(3, 5, W), np.arange(5) < np.array([[5], [2], [3]])
+    states = np.zeros((3, 5, W))
+    for t in range(4):
+        states[:, t + 1] = np.tanh(x[:, t] @ PARAMS["a"] + states[:, t] @ PARAMS["b"])
+    units = cbopt.find_units(fn, PARAMS, x)
+    assert_stats_of(
+        cbopt.observe(fn, units, where=lambda p, x: mask)(PARAMS, x)[1]["a"], states[mask]
+    )
+    with pytest.warns(UserWarning, match="does not fit the activations of group 'a'"):
+        _, stats = cbopt.observe(fn, units, where=lambda p, x: mask[:, :3])(PARAMS, x[:, :3])
+    assert_stats_of(stats["a"], states[:, :3].reshape(-1, W))
+
+
+def test_masks_may_name_only_the_groups_of_the_first_edition():
+    case = ZOO["plain_grouped_query_attention"]()
+    units, mask = cbopt.find_units(case.fn, case.params, case.x), np.tri(W, dtype=bool)
+    observed = cbopt.observe(case.fn, units, where=lambda p, x: {"k": mask})
+    _, stats = jax.jit(observed)(case.params, case.x)
+    assert set(stats["k"].count.tolist()) == {mask.sum() * 2 * W}
+    assert set(stats["q"].count.tolist()) == {mask.size * W}
+
+
+@pytest.mark.parametrize("route", ["plain", "remat", "custom derivative", "named"])
+def test_with_the_next_remat_and_custom_derivatives(route):
+    flags = [f"jax_{name}3" for name in ("remat", "custom_jvp", "custom_vjp")]
+    before = {flag: jax.config.values[flag] for flag in flags if flag in jax.config.values}
+    try:
+        for flag in before:
+            jax.config.update(flag, True)
+        # A new function, made while the flags are on.
+        fn = jax.checkpoint(lambda p, x: mlp(p, x)) if route == "remat" else ROUTES[route]
+        assert cbopt.find_units(fn, PARAMS, X).only(edition=1) == UNITS
+        check_statistics_loss_and_gradients(fn)
+    finally:
+        for flag, value in before.items():
+            jax.config.update(flag, value)
 
 
 def test_sums_of_half_precision_are_float32():

@@ -7,10 +7,11 @@ import pytest
 
 import cbopt
 from cbopt._core.paths import replace_leaves
-from tests.units.checks import reset_effects
-from tests.units.zoo import ZOO
+from tests.units.checks import reset_effects, stuck_units
+from tests.units.zoo import ZOO, constructs
 
-pytestmark = pytest.mark.parametrize("name", ZOO)
+every_model = pytest.mark.parametrize("name", ZOO)
+CONSTRUCTS = [name for name, build in ZOO.items() if build.__module__ == constructs.__name__]
 
 
 @functools.cache
@@ -19,6 +20,7 @@ def found_in(name):
     return cbopt.find_units(case.fn, case.params, case.x)
 
 
+@every_model
 def test_groups_are_the_expected_ones(name):
     case, found = ZOO[name](), found_in(name)
     assert found.only(edition=1) == case.groups
@@ -30,6 +32,7 @@ def test_groups_are_the_expected_ones(name):
         assert reason in found.left_out[path]
 
 
+@every_model
 def test_fresh_weights_do_not_reach_the_output(name):
     case, found = ZOO[name](), found_in(name)
     fn, rng = eqx.filter_jit(case.fn), np.random.default_rng(0)
@@ -40,6 +43,20 @@ def test_fresh_weights_do_not_reach_the_output(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", CONSTRUCTS)
+def test_replaced_units_learn_again(name):
+    case, rng = ZOO[name](), np.random.default_rng(0)
+
+    def loss(params, x):
+        return sum(jax.numpy.sin(y + 1).sum() for y in jax.tree.leaves(case.fn(params, x)))
+
+    gradient = jax.jit(jax.grad(loss))
+    for group, units in found_in(name).items():
+        assert not stuck_units(gradient, case.params, case.x, units, rng), group
+
+
+@pytest.mark.slow
+@every_model
 def test_observing_changes_neither_loss_nor_gradients(name):
     case, found = ZOO[name](), found_in(name)
 

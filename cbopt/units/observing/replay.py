@@ -146,13 +146,22 @@ def _scan(context: Context, eqn: JaxprEqn, values: list[Any], marks: list[Marks]
             first[id(start)], offsets[id(start)] = start, (origin, offset)
     body_marks = [*const_marks, *([{}] * len(carry)), *first_marks]
 
-    def step(state: list[Any], inputs: list[Any]) -> tuple[list[Any], Any]:
-        result = replay(context, jaxprs.body(eqn), [*consts, *state, *inputs], body_marks)
+    # Weights that all steps share read one time step each.
+    shared = {mark.group for operand in const_marks for mark in of_units(operand).values()}
+    by_step = {name: context.masks[name].by_step(eqn.params["length"]) for name in shared}
+
+    def step(state: list[Any], xs: Any) -> tuple[list[Any], Any]:
+        inputs, rows = xs
+        now = {n: context.masks[n]._replace(step=row) for n, row in rows.items() if row is not None}
+        inner = dataclasses.replace(context, masks={**context.masks, **now})
+        result = replay(inner, jaxprs.body(eqn), [*consts, *state, *inputs], body_marks)
         outputs = _static(context, eqn, result)._replace(values=result.values[len(state) :])
         return result.values[: len(state)], outputs
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    final, (stacked, step_marks, step_taps) = jax.lax.scan(step, carry, scanned, **options)
+    final, (stacked, step_marks, step_taps) = jax.lax.scan(
+        step, carry, (scanned, by_step), **options
+    )
     taps = []
     for tap in step_taps:
         if tap.origin not in offsets:

@@ -24,11 +24,19 @@ class Mask(NamedTuple):
         values: None if all do.
         required: whether activations that it does not fit are an error.
         in_order: whether the activations still have their examples in the order of the mask.
+        step: inside a scan over time, the mask of this step.
     """
 
     values: jax.Array | None
     required: bool = True
     in_order: bool = True
+    step: jax.Array | None = None
+
+    def by_step(self, length: int) -> jax.Array | None:
+        """With time first, if it has a batch axis and a time axis, and their lengths tell which."""
+        if self.values is None or self.values.ndim != 2 or self.values.shape.count(length) != 1:
+            return None
+        return jnp.moveaxis(self.values, self.values.shape.index(length), 0)
 
 
 @jax.tree_util.register_dataclass
@@ -104,6 +112,8 @@ def _aligned(
     if mask.in_order and (lengths[: values.ndim] == values.shape or flat == (values.size,)):
         covered = examples[: values.ndim if lengths[: values.ndim] == values.shape else 1]
         return values.reshape([n if axis in covered else 1 for axis, n in enumerate(shape)])
+    if mask.in_order and mask.step is not None and lengths[:1] == mask.step.shape:
+        return mask.step.reshape([n if axis == examples[0] else 1 for axis, n in enumerate(shape)])
     if not mask.required:
         return None
     order = "" if mask.in_order else " and sorted by expert"

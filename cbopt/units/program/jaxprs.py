@@ -30,7 +30,7 @@ ELEMENTWISE = COPIES | _names("""
 
 REDUCTIONS = _names("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
 COLLECTIVES = _names("pmax pmin psum psum_invariant")
-CALLS = _names("call closed_call jit")
+CALLS = _names("call closed_call eval_jaxpr jit")
 CUSTOM_DERIVATIVES = _names("custom_jvp_call custom_vjp_call")
 REMAT = "remat2"
 
