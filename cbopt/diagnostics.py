@@ -39,7 +39,8 @@ def dead_share(activations: ActivationStats | jax.Array) -> jax.Array:
 def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0.01) -> jax.Array:
     """The share of units that were nonzero on at most `threshold` of the examples.
 
-    It is NaN if no example was counted.
+    It is NaN if no example was counted. This is not the dormant fraction of Sokar et al., and it
+    reads zero with GELU or swish; `cbopt.probe` gives theirs.
 
     Example:
         >>> import cbopt, jax.numpy as jnp
@@ -48,6 +49,11 @@ def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0
         0.25
     """
     check(FRACTION, threshold=threshold)
+    if isinstance(activations, Mapping):
+        raise ValueError(
+            f"These are the activations of the groups {list(activations)}. Pass one group's, or "
+            "all of them to cbopt.diagnostics.summary(activations=...)."
+        )
     stats = (
         activations if isinstance(activations, ActivationStats) else activation_stats(activations)
     )
@@ -68,7 +74,7 @@ def effective_rank(h: jax.Array) -> jax.Array:
         >>> round(float(cbopt.diagnostics.effective_rank(jnp.eye(3))), 3)
         3.0
     """
-    return _effective_rank(_spectrum(h))
+    return rank_of_spectrum(_spectrum(h))
 
 
 def stable_rank(h: jax.Array) -> jax.Array:
@@ -132,7 +138,7 @@ def summary(
         scalars[f"{name}/dormant_share"] = dormant_share(h)
         if not isinstance(h, ActivationStats):
             spectrum = _spectrum(h)
-            scalars[f"{name}/effective_rank"] = _effective_rank(spectrum)
+            scalars[f"{name}/effective_rank"] = rank_of_spectrum(spectrum)
             scalars[f"{name}/stable_rank"] = _stable_rank(spectrum)
     for name, group in group_reports(state).items():
         scalars[f"{name}/replacements"] = group.replacements.sum()
@@ -153,8 +159,11 @@ def _spectrum(h: jax.Array) -> jax.Array:
     return values / jnp.where(values.sum() == 0, 1, values.sum())
 
 
-def _effective_rank(spectrum: jax.Array) -> jax.Array:
-    return jnp.exp(jax.scipy.special.entr(spectrum).sum()) * jnp.sign(spectrum[0])
+def rank_of_spectrum(values: jax.Array) -> jax.Array:
+    """The effective rank that the singular values along the last axis give."""
+    total = values.sum(-1, keepdims=True)
+    entropy = jax.scipy.special.entr(values / jnp.where(total == 0, 1, total)).sum(-1)
+    return jnp.exp(entropy) * jnp.sign(total[..., 0])
 
 
 def _stable_rank(spectrum: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A method of your own with `cbopt.extend`: now and then, redraw the weights that grew too large."""
+"""A method of your own with `cbopt.extend`: now and then, restart the weights that grew large."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,9 @@ class Trim(cbopt.extend.Method):
 
     def weights(self, step, state):
         def trim(step, state):  # `reset` brings every moment and anchor along
-            return step.reset({path: (abs(w) > 1, 0.1 * w) for path, w in step.weights.items()}), state
+            return step.reset(
+                {path: (abs(w) > 1, 0.1 * w) for path, w in step.weights.items()}
+            ), state
 
         state = state._replace(count=(state.count + 1) % 10)
         return step.when(state.count == 0, trim, state)

@@ -10,7 +10,9 @@ import cbopt
 
 
 class GainState(NamedTuple):
-    gains: optax.Params  # a step size for each weight, which grows while its gradient keeps its sign
+    gains: (
+        optax.Params
+    )  # a step size for each weight, which grows while its gradient keeps its sign
     signs: optax.Params
 
 

@@ -47,4 +47,6 @@ agent = PlasticSAC.create(
 state, (_, returns) = jax.jit(agent.train)(jax.random.PRNGKey(0))
 print("mean return at each evaluation:", returns.mean(-1))
 for name, group in cbopt.report(state).items():
-    print(f"{name}: units {group.age.shape}, oldest {group.age.max()}, replaced {group.replacements}")
+    print(
+        f"{name}: units {group.age.shape}, oldest {group.age.max()}, replaced {group.replacements}"
+    )

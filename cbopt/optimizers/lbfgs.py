@@ -12,6 +12,7 @@ from cbopt._core import trees
 from cbopt._core.meshes import beside
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.validation import (
+    INT32_MAX,
     NONNEGATIVE,
     POSITIVE,
     check,
@@ -23,6 +24,8 @@ from cbopt.optimizers.rule import Scalar, working_dtype
 
 Vector = dict[str, jax.Array]
 """All trainable parameters as one vector, in pieces keyed by path."""
+
+Loss = Callable[[Vector], jax.Array]
 
 _MAX_LINESEARCH_STEPS = 20
 
@@ -62,8 +65,12 @@ def lbfgs(
     memory_size: int = 10,
     linesearch: bool = True,
     min_curvature: Scalar = 1e-10,
+    max_iter: int | None = None,
+    max_eval: int | None = None,
+    tolerance_grad: Scalar = 1e-7,
+    tolerance_change: Scalar = 1e-9,
 ) -> optax.GradientTransformationExtraArgs:
-    """L-BFGS, one iteration for each update, with optax's zoom line search.
+    """L-BFGS, by default one iteration for each update, with optax's zoom line search.
 
     The rule, with s and y the changes of θ and of g since the previous step::
 
@@ -85,6 +92,12 @@ def lbfgs(
         memory_size: the number of pairs kept.
         linesearch: False sets h = 1, as torch and Burn do by default.
         min_curvature: the least y·s of a stored pair.
+        max_iter: if given, an update runs up to this many iterations, as in Burn and torch, whose
+            default is 20. It then needs `value` and `value_fn`, and heeds the next three.
+        max_eval: it stops after this many evaluations of the loss. The default is 1.25·`max_iter`.
+        tolerance_grad: it stops when no entry of the gradient is larger.
+        tolerance_change: it stops when the loss or every parameter changes by less, or the slope
+            along the next direction is less steep.
 
     Example:
         >>> import cbopt, jax, jax.numpy as jnp
@@ -105,6 +118,13 @@ def lbfgs(
     check(POSITIVE, min_curvature=min_curvature)
     check_count(1, memory_size=memory_size)
     check_flag(linesearch=linesearch)
+    check(NONNEGATIVE, tolerance_grad=tolerance_grad, tolerance_change=tolerance_change)
+    if max_iter is None and max_eval is not None:
+        raise ValueError("max_eval limits the iterations of one update, so it needs max_iter.")
+    if max_iter is not None:
+        check_count(1, max_iter=max_iter)
+        max_eval = min(max_iter * 5 // 4, INT32_MAX) if max_eval is None else max_eval
+        check_count(1, max_eval=max_eval)
 
     def init(params: PyTree) -> LBFGSState:
         moving = trees.trainable(leaves_by_path(params))
@@ -139,16 +159,29 @@ def lbfgs(
         def restricted(vector: Vector) -> Vector:
             return {p: v if p in has_gradient else jnp.zeros_like(v) for p, v in vector.items()}
 
-        dtype = state.weights_memory.dtype
-        size = jnp.asarray(rate(state.count) if callable(rate) else rate, dtype)
-        l1_norm = sum(jnp.sum(jnp.abs(piece)) for piece in g.values())
-        size = jnp.where(state.has_previous, size, size / jnp.maximum(1, l1_norm))
-        state = _remember(state, x, g, min_curvature)
-        deltas = restricted(optax.tree.scale(-size, _precondition(state, g)))
-        if linesearch:
-            if extra.get("grad") is not None:
-                _, g = _vectors(extra["grad"], params, state)
-            deltas, state = _search(deltas, state, params, x, g, extra)
+        size = jnp.asarray(rate(state.count) if callable(rate) else rate, state.value.dtype)
+
+        def propose(
+            state: LBFGSState, x: Vector, g: Vector
+        ) -> tuple[Vector, jax.Array, LBFGSState]:
+            """A direction, how far to go along it, and the state with this point in it."""
+            l1_norm = sum(jnp.sum(jnp.abs(piece)) for piece in g.values())
+            length = jnp.where(state.has_previous, size, size / jnp.maximum(1, l1_norm))
+            state = _remember(state, x, g, min_curvature)
+            return restricted(optax.tree.scale(-1, _precondition(state, g))), length, state
+
+        if max_iter is None:
+            direction, length, state = propose(state, x, g)
+            deltas = optax.tree.scale(length, direction)
+            if linesearch:
+                if extra.get("grad") is not None:
+                    _, g = _vectors(extra["grad"], params, state)
+                deltas, state, _ = _search(deltas, state, x, g, *_loss(params, state, extra))
+        else:
+            limits = _Limits(max_iter, max_eval or 1, tolerance_grad, tolerance_change)
+            value, loss = _loss(params, state, extra)
+            start = _Progress(optax.tree.zeros_like(x), g, value, state, 0, 1, False)
+            deltas, state = _iterate(propose, restricted, loss, x, start, limits)
         state = state._replace(count=optax.safe_increment(state.count))
         return trees.as_updates(updates, params, deltas), state
 
@@ -222,41 +255,92 @@ def _precondition(state: LBFGSState, g: Vector) -> Vector:
     return jax.lax.scan(towards_newest, q, (order, alphas), reverse=True)[0]
 
 
-def _search(
-    direction: Vector,
-    state: LBFGSState,
-    params: PyTree,
-    x: Vector,
-    g: Vector,
-    extra: dict[str, Any],
-) -> tuple[Vector, LBFGSState]:
+def _like(tree: PyTree, vector: Vector) -> PyTree:
+    old = leaves_by_path(tree)
+    return replace_leaves(tree, {p: v.astype(jnp.result_type(old[p])) for p, v in vector.items()})
+
+
+def _loss(params: PyTree, state: LBFGSState, extra: dict[str, Any]) -> tuple[jax.Array, Loss]:
+    """The loss at `params`, and as a function of the vector."""
     if extra.get("value") is None or extra.get("value_fn") is None:
         raise ValueError(
-            "The line search of lbfgs needs the loss: pass value= and value_fn= to update or step, "
-            "or use linesearch=False. TrainState, and MultiSteps in a chain, drop these keywords."
+            "The line search of lbfgs needs the loss, and so does max_iter: pass value= and "
+            "value_fn= to update or step, or use linesearch=False. TrainState, and MultiSteps in a "
+            "chain, drop these keywords."
         )
     value_fn: Callable[..., jax.Array] = extra["value_fn"]
     _, *named = inspect.signature(value_fn).parameters
     keywords = {name: extra[name] for name in named if name in extra}
     value = jnp.asarray(extra["value"], state.value.dtype)
+    return value, lambda point: value_fn(_like(params, point), **keywords).astype(value.dtype)
 
-    def like(tree: PyTree, vector: Vector) -> PyTree:
-        old = leaves_by_path(tree)
-        return replace_leaves(
-            tree, {p: v.astype(jnp.result_type(old[p])) for p, v in vector.items()}
-        )
 
-    def loss(point: Vector) -> jax.Array:
-        return value_fn(like(params, point), **keywords).astype(value.dtype)
-
+def _search(
+    direction: Vector, state: LBFGSState, x: Vector, g: Vector, value: jax.Array, loss: Loss
+) -> tuple[Vector, LBFGSState, jax.Array]:
+    """The step, the state with the loss and gradient there, and the evaluations that it took."""
     # Each search starts from h = 1, so none of its state has to outlive the step.
     zoom = optax.scale_by_zoom_linesearch(_MAX_LINESEARCH_STEPS, initial_guess_strategy="one")
     _, found = zoom.update(direction, zoom.init(x), x, value=value, grad=g, value_fn=loss)
     is_lower = found.value < value
     size = jnp.where(is_lower, found.learning_rate, 0).astype(value.dtype)
-    return optax.tree.scale(size, direction), state._replace(
+    state = state._replace(
         # The same pairs would give the same direction, and fail again.
         weights_memory=jnp.where(is_lower, state.weights_memory, 0),
         value=jnp.where(is_lower, found.value, value).astype(value.dtype),
-        grad=like(state.grad, optax.tree.where(is_lower, found.grad, g)),
+        grad=_like(state.grad, optax.tree.where(is_lower, found.grad, g)),
     )
+    return optax.tree.scale(size, direction), state, found.info.num_linesearch_steps
+
+
+class _Limits(NamedTuple):
+    iterations: int
+    evaluations: int
+    gradient: Scalar
+    change: Scalar
+
+
+class _Progress(NamedTuple):
+    moved: Vector
+    grad: Vector
+    value: jax.Array
+    state: LBFGSState
+    iterations: Any
+    evaluations: Any
+    has_settled: Any
+
+
+def _iterate(
+    propose: Callable[[LBFGSState, Vector, Vector], tuple[Vector, jax.Array, LBFGSState]],
+    restricted: Callable[[Vector], Vector],
+    loss: Loss,
+    x: Vector,
+    start: _Progress,
+    limits: _Limits,
+) -> tuple[Vector, LBFGSState]:
+    """Several iterations in one update, with Burn's and torch's rules for stopping."""
+
+    def goes_on(at: _Progress) -> jax.Array:
+        has_budget = (at.evaluations < limits.evaluations) | (at.iterations == 0)
+        is_steep = optax.tree.norm(at.grad, "inf") > limits.gradient
+        return has_budget & is_steep & (at.iterations < limits.iterations) & ~at.has_settled
+
+    def advance(at: _Progress) -> _Progress:
+        here = optax.tree.add(x, at.moved)
+        direction, length, state = propose(at.state, here, at.grad)
+        descends = _dot(at.grad, direction) <= -limits.change
+        step = optax.tree.scale(jnp.where(descends, length, 0), direction)
+        if state.grad is None:
+            (value, g), spent = jax.value_and_grad(loss)(optax.tree.add(here, step)), 1
+        else:
+            step, state, spent = _search(step, state, here, at.grad, at.value, loss)
+            value, g = state.value, optax.tree.cast_like(leaves_by_path(state.grad), at.grad)
+        has_settled = (optax.tree.norm(step, "inf") <= limits.change) | (
+            jnp.abs(value - at.value) < limits.change
+        )
+        counts = at.iterations + 1, at.evaluations + spent
+        moved = optax.tree.add(at.moved, step)
+        return _Progress(moved, restricted(g), value, state, *counts, has_settled)
+
+    end = jax.lax.while_loop(goes_on, advance, start)
+    return end.moved, end.state

@@ -1,7 +1,6 @@
 """Drives a user's pipeline for `check`, whatever the model's library and the wrappers."""
 
 import copy
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from cbopt.plasticity.reporting import states_in
 from cbopt.units.declare import Units
 from cbopt.units.observing.observe import observe
 from cbopt.units.program.nnx_state import is_node
+from cbopt.units.program.parameters import parameters
 
 Arrays = dict[str, np.ndarray]
 _MOST_MICRO_STEPS = 1024
@@ -58,7 +58,7 @@ class DryRun:
                 f"{type(loss_fn).__name__} for loss_fn."
             )
         self._tx = checked_inner(tx, "tx")
-        params, merge = _parameters(model)
+        params, merge = parameters(model)
 
         def loss(params: PyTree) -> jax.Array:
             # Copies, since the loss may advance a random stream or update statistics in them.
@@ -124,20 +124,6 @@ class DryRun:
     def _advance(self, params: PyTree, state: optax.OptState, grads: PyTree) -> tuple[Any, ...]:
         updates, state = self._tx.update(grads, state, params, grad=grads, **self._extra)
         return stepping.apply_updates(params, updates), state, updates
-
-
-def _parameters(model: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
-    """What the optimizer gets of `model`, and a function that makes the model from that."""
-    if is_node(model):
-        nnx = sys.modules["flax.nnx"]
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
-        return nnx.as_pure(params), lambda p: nnx.merge(graph, p, rest, copy=True)
-    leaves = leaves_by_path(model).items()
-    arrays = {
-        p: x for p, x in leaves if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.inexact)
-    }
-    params = trees.mirror(model, jax.tree.map(jnp.asarray, arrays))
-    return params, lambda params: replace_leaves(model, leaves_by_path(params))
 
 
 def _copied(leaf: Any) -> Any:

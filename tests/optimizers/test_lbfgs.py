@@ -89,3 +89,39 @@ def test_the_line_search_asks_for_the_loss():
     tx, x = cbopt.lbfgs(), jnp.ones(2)
     with pytest.raises(ValueError, match="pass value= and value_fn="):
         tx.update(x, tx.init(x), x)
+
+
+SCALES = jnp.array([1.0, 3.0, 0.2, 7.0])
+
+
+def quartic(x):
+    return jnp.sum(0.1 * x**4 + SCALES * x**2)
+
+
+def one_update(**options):
+    tx, x = cbopt.lbfgs(0.05, linesearch=False, **options), jnp.ones(4)
+    return cbopt.step(tx, x, tx.init(x), jax.grad(quartic)(x), value=quartic(x), value_fn=quartic)[0]
+
+
+def test_the_inner_loop_is_single_iterations_until_a_limit_stops_it():
+    tx, path = cbopt.lbfgs(0.05, linesearch=False), [jnp.ones(4)]
+    step, state = jax.jit(lambda x, s: cbopt.step(tx, x, s, jax.grad(quartic)(x))), tx.init(path[0])
+    for _ in range(8):
+        x, state = step(path[-1], state)
+        path.append(x)
+    steepest = float(jnp.abs(jax.grad(quartic)(path[5])).max())
+    for options, iterations in (
+        ({"max_iter": 8}, 8),
+        ({"max_iter": 8, "max_eval": 4}, 3),  # the caller's evaluation is the first
+        ({"max_iter": 8, "tolerance_grad": 1.001 * steepest}, 5),
+        ({"max_iter": 8, "tolerance_change": 0.5}, 1),
+        ({"max_iter": 8, "tolerance_grad": 100.0}, 0),
+    ):
+        np.testing.assert_allclose(one_update(**options), path[iterations], rtol=1e-4)
+
+
+def test_one_update_with_many_iterations_and_a_line_search_converges():
+    tx, x = cbopt.lbfgs(max_iter=200, max_eval=1000), jnp.zeros(4)
+    value, grad = jax.value_and_grad(rosenbrock)(x)
+    x, _ = cbopt.step(tx, x, tx.init(x), grad, value=value, value_fn=rosenbrock)
+    np.testing.assert_allclose(x, 1, atol=1e-3)

@@ -90,8 +90,9 @@ def test_muon(scaling, seed):
     assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected - p.param)
 
 
+@pytest.mark.parametrize("max_iter", [None, 20])
 @pytest.mark.parametrize("seed", range(4))
-def test_lbfgs(seed):
+def test_lbfgs(seed, max_iter):
     import torch
 
     rng = np.random.default_rng(seed)
@@ -102,20 +103,22 @@ def test_lbfgs(seed):
         return (0.1 * x**4 + scales * x**2).sum()
 
     theirs = torch.tensor(start, requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [theirs], rate, max_iter=1, history_size=memory, tolerance_grad=0, tolerance_change=0
-    )
+    single = {"max_iter": 1, "tolerance_grad": 0, "tolerance_change": 0}
+    optimizer = torch.optim.LBFGS([theirs], rate, history_size=memory, **{} if max_iter else single)
 
     def closure():
         optimizer.zero_grad()
         (value := loss(theirs, torch.tensor(scales))).backward()
         return value
 
-    tx = cbopt.lbfgs(rate, memory_size=memory, linesearch=False)
+    def step(x, state):
+        extra = {"value": loss(x, scales), "value_fn": lambda x: loss(x, scales)}
+        return cbopt.step(tx, x, state, jax.grad(loss)(x, scales), **extra)
+
+    tx = cbopt.lbfgs(rate, memory_size=memory, linesearch=False, max_iter=max_iter)
     with jax.enable_x64(True):
-        step = jax.jit(lambda x, state: cbopt.step(tx, x, state, jax.grad(loss)(x, scales)))
-        ours, state = start, tx.init(start)
-        for _ in range(100):
+        step, ours, state = jax.jit(step), start, tx.init(start)
+        for _ in range(100 // (max_iter or 1)):
             optimizer.step(closure)
             ours, state = step(ours, state)
     np.testing.assert_allclose(ours, theirs.detach(), rtol=1e-9, atol=1e-9)

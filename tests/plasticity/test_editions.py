@@ -38,4 +38,6 @@ def test_the_manuals_migration_keeps_the_old_records_and_starts_the_new():
     assert masks["h1"].any() and optax.tree.get(state.inner_state, "count") == 12
     assert state.groups["h0"].replacements == saved.groups["h0"].replacements + masks["h0"].sum()
     # Without the migration it goes on as it was.
-    chex.assert_trees_all_equal(train(build(NEW), params, 6, old), train(build(OLD), params, 6, old))
+    chex.assert_trees_all_equal(
+        train(build(NEW), params, 6, old), train(build(OLD), params, 6, old)
+    )

@@ -45,18 +45,24 @@ def test_one_transformation_serves_actor_stacked_critics_and_temperature():
     assert cbopt.report(actor)[GROUP].reset.sum() == 1
     reset = cbopt.report(critics)[GROUP].reset
     assert reset.shape == (3, 8) and (reset.sum(1) == 2).all()
-    np.testing.assert_array_equal(critics.params["params"]["layers_2"]["kernel"][..., 0] == 0, reset)
+    np.testing.assert_array_equal(
+        critics.params["params"]["layers_2"]["kernel"][..., 0] == 0, reset
+    )
     expected = trained(optax.adam(0.01), TEMPERATURE).params
     chex.assert_trees_all_close(trained(tx, TEMPERATURE).params, expected)
 
 
 def test_units_of_another_network_are_refused_unless_none_is_listed():
-    with pytest.raises(ValueError, match=r"was found where.*\(3, 4\).*a list with the units of each"):
+    with pytest.raises(
+        ValueError, match=r"was found where.*\(3, 4\).*a list with the units of each"
+    ):
         method(ACTOR_UNITS).init(CRITIC_PARAMS)
     with pytest.raises(ValueError, match="no leaf"):
         method([ACTOR_UNITS, CRITIC_UNITS]).init({"other": CRITIC_PARAMS})
     expected = trained(optax.adam(0.01), CRITIC_PARAMS).params
-    chex.assert_trees_all_close(trained(method([ACTOR_UNITS, None]), CRITIC_PARAMS).params, expected)
+    chex.assert_trees_all_close(
+        trained(method([ACTOR_UNITS, None]), CRITIC_PARAMS).params, expected
+    )
 
 
 def plastic(learning_rate, units=ACTOR_UNITS):

@@ -72,11 +72,13 @@ def list_reasons(left_out: Mapping[str, str]) -> str:
         alike = collections.defaultdict(list)
         for path, _ in pairs:
             alike[_outline(path)].append(path)
-        names = [n for ps in alike.values() for n in ([_fold(ps)] if len(ps) >= _FOLD_FROM else ps)]
+        names = [
+            n for ps in alike.values() for n in ([folded(ps)] if len(ps) >= _FOLD_FROM else ps)
+        ]
         wrapped = textwrap.wrap(
             ", ".join(names), 96, break_long_words=False, break_on_hyphens=False
         )
-        lines += [f"left out, because {_fold([reason for _, reason in pairs])}:"]
+        lines += [f"left out, because {folded([reason for _, reason in pairs])}:"]
         lines += [f"  {line}" for line in wrapped]
     return "\n".join(lines)
 
@@ -102,12 +104,12 @@ def _outline(text: str) -> str:
 
 
 def _fold_rows(members: Sequence[list[Row]]) -> list[Row]:
-    rows = [tuple(map(_fold, zip(*same, strict=True))) for same in zip(*members, strict=True)]
+    rows = [tuple(map(folded, zip(*same, strict=True))) for same in zip(*members, strict=True)]
     name, kind, size, *rest = rows[0]
     return [(name, kind, f"{size} in each of {len(members)}", *rest), *rows[1:]]
 
 
-def _fold(texts: Iterable[str]) -> str:
+def folded(texts: Iterable[str]) -> str:
     """One text for several that differ only in their numbers, as in `layers/{0..31}/mlp`."""
     pieces = zip(*(_NUMBER.split(text) for text in texts), strict=True)
     return "".join(same[0] if len(set(same)) == 1 else _numbers(same) for same in pieces)

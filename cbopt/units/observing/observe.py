@@ -15,7 +15,7 @@ from cbopt.units.observing.marks import Mark, Marks, span_units
 from cbopt.units.observing.operations import Context
 from cbopt.units.observing.replay import replay
 from cbopt.units.observing.taps import Mask, Tap, pool
-from cbopt.units.program.tracing import trace
+from cbopt.units.program.tracing import Program, trace
 
 
 def observe(
@@ -76,21 +76,12 @@ def observe(
         program = trace(fn, args, kwargs, abstract=False)
         leaves = {leaf.path: leaf.value for leaf in program.inputs if leaf.path is not None}
         groups = resolve(units, leaves)
-        marks = _marks(groups, leaves)
         context = Context(_masks(where(*args, **kwargs) if where else None, groups))
-        result = replay(
-            context,
-            program.body,
-            [leaf.value for leaf in program.inputs],
-            [marks.get(leaf.path, {}) for leaf in program.inputs],
-        )
-        taps: dict[str | None, list[Tap]] = {name: [] for name in groups}
-        for tap in result.taps:
-            taps[tap.mark.group].append(tap)
+        values, taps = tapped(program, groups, context)
         for name, group in groups.items():
             _check_tapped(group, taps[name], context.lost.get(name))
         stats = {name: pool(group, _masked(name, taps[name])) for name, group in groups.items()}
-        output = program.finish(result.values)
+        output = program.finish(values)
         if not has_aux:
             return output, stats
         if not isinstance(output, tuple | list) or len(output) != 2:
@@ -101,6 +92,25 @@ def observe(
         return output[0], (output[1], stats)
 
     return observed
+
+
+def tapped(
+    program: Program, groups: Mapping[str, Group], context: Context
+) -> tuple[list[Any], dict[str, list[Tap]]]:
+    """Runs `program`, and gives its outputs and each group's taps."""
+    marks = _marks(
+        groups, {leaf.path: leaf.value for leaf in program.inputs if leaf.path is not None}
+    )
+    result = replay(
+        context,
+        program.body,
+        [leaf.value for leaf in program.inputs],
+        [marks.get(leaf.path, {}) for leaf in program.inputs],
+    )
+    taps: dict[str, list[Tap]] = {name: [] for name in groups}
+    for tap in result.taps:
+        taps[str(tap.mark.group)].append(tap)
+    return result.values, taps
 
 
 def _marks(groups: Mapping[str, Group], leaves: Mapping[str, Any]) -> dict[str | None, Marks]:

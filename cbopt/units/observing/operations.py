@@ -42,9 +42,10 @@ class Result(NamedTuple):
 
 @dataclasses.dataclass
 class Context:
-    """The mask of each group, and the first operation at which each lost track of a weight."""
+    """Each group's mask, how to take a tap, and where each group first lost track of a weight."""
 
     masks: Mapping[str | None, Mask]
+    measure: Callable[[jax.Array, Mark, int, set[int], Mask], Tap] = measure
     lost: dict[str | None, str] = dataclasses.field(default_factory=dict)
 
     def lose(self, eqn: JaxprEqn, marks: Marks) -> None:
@@ -204,7 +205,7 @@ def _taps(context: Context, eqn: JaxprEqn, axes: Contraction, data: Any, marks: 
         if eqn.primitive.name not in CONTRACTIONS:  # Its rows are sorted by expert.
             mask = mask._replace(in_order=False)
         read = mark.map(lambda grid, known=on_data: known[id(grid)])  # type: ignore[misc]
-        taps.append(measure(jnp.asarray(data), read, origin, features, mask))
+        taps.append(context.measure(jnp.asarray(data), read, origin, features, mask))
     return taps
 
 
