@@ -1,5 +1,1 @@
-"""`cbopt demo`: the paper's two problems. Its interface is the command line, not these modules."""
-
-
-class DemoError(Exception):
-    """A fault in the user's files or options. The command shows it as one line."""
+"""`cbopt demo`: the suite's problems by name. Its interface is the command line."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from cbopt.demo import DemoError
+from cbopt.suite.errors import InputError
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def restore(manager: ocp.CheckpointManager, step: int, target: Any) -> Any:
         return manager.restore(step, args=ocp.args.StandardRestore(target))
     except Exception as error:  # orbax and tensorstore raise many kinds, the bare one among them
         cause = str(error).partition("\n")[0][:200]
-        raise DemoError(
+        raise InputError(
             f"{manager.directory / str(step)}: damaged checkpoint ({cause}); remove it to go on "
             "from the one before"
         ) from error
@@ -45,16 +45,16 @@ def _claim(folder: Path, settings: Mapping[str, Any]) -> None:
     if not record.exists():
         # The manager deletes numbered folders, which must not be somebody else's.
         if set(folder.iterdir()) - {draft}:
-            raise DemoError(f"{folder}: it holds other files; give --checkpoint a new folder")
+            raise InputError(f"{folder}: it holds other files; give --checkpoint a new folder")
         draft.write_text(json.dumps(settings, indent=2))
         draft.replace(record)
     try:
         saved = dict(json.loads(record.read_text()))
     except (ValueError, TypeError) as error:
-        raise DemoError(f"{record}: damaged ({error}); give --checkpoint a new folder") from error
+        raise InputError(f"{record}: damaged ({error}); give --checkpoint a new folder") from error
     changed = [f"{k} was {saved.get(k)}, now {v}" for k, v in settings.items() if saved.get(k) != v]
     if changed:
-        raise DemoError(
+        raise InputError(
             f"{folder}: it belongs to another run ({'; '.join(changed)}); repeat that run's "
             "options, or give --checkpoint a new folder"
         )

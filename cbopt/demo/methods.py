@@ -1,15 +1,19 @@
 """The methods that the demo compares, written as `name` or `name:option=value,option=value`."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import optax
 
 import cbopt
-from cbopt.demo import DemoError
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt.suite.errors import InputError
+from cbopt.suite.problem import Problem
+from cbopt.suite.training import OPTIMIZERS, Trainer
 
 # Each wrapper, with values for the options that have no default.
 _WRAPPERS: dict[str, tuple[Callable[..., Any] | None, dict[str, Any]]] = {
@@ -24,39 +28,56 @@ _WRAPPERS: dict[str, tuple[Callable[..., Any] | None, dict[str, Any]]] = {
     "l2_init": (cbopt.l2_init, {"strength": 1e-3}),
     "selective_reinit": (cbopt.selective_reinit, {"threshold": 1e-5}),
     "clip_weights": (cbopt.clip_weights, {"kappa": 3.0}),
+    "reset_layers": (cbopt.reset_layers, {"keep": 0.5, "moments": "restart"}),
+    "snr": (cbopt.snr, {}),
+    "trac": (cbopt.trac, {}),
+    "normalize_and_project": (cbopt.normalize_and_project, {}),
+    "regularize_spectrum": (cbopt.regularize_spectrum, {}),
+    "fresh": (None, {}),
 }
 NAMES = tuple(_WRAPPERS)
-# With no weight decay, AdamW is Adam.
-OPTIMIZERS: dict[str, Callable[..., Any]] = {"sgd": cbopt.sgd, "adam": cbopt.adamw}
-_NOT_OPTIONS = {"inner", "units", "key", "fresh", "mask", "fan_in"}
+_NOT_OPTIONS = {"inner", "units", "key", "fresh", "initial", "mask", "fan_in", "matrices", "at"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
     """A wrapper and its options. `learning_rate` and `weight_decay` go to the inner optimizer."""
 
-    label: str
-    wrapper: Callable[..., Any] | None
+    name: str
     optimizer: str
-    options: Mapping[str, Any]
+    options: tuple[tuple[str, Any], ...]
 
-    def build(
-        self, units: Mapping[str, cbopt.Units], key: jax.Array
+    def __call__(
+        self, problem: Problem, key: jax.Array, **numbers: jax.Array
     ) -> optax.GradientTransformation:
-        options = dict(self.options)
+        options, wrapper = dict(self.options) | numbers, _WRAPPERS[self.name][0]
         learning_rate, decay = options.pop("learning_rate"), options.pop("weight_decay", 0.0)
         inner = OPTIMIZERS[self.optimizer](learning_rate, weight_decay=decay)
-        if self.wrapper is None:
+        if wrapper is None:
             return inner
-        takes = inspect.signature(self.wrapper).parameters
+        if self.name == "reset_layers":
+            options = {"every": problem.steps, "fresh": problem.network.init} | options
+        if self.name == "normalize_and_project":
+            options["mask"] = functools.partial(_outside, problem.network.output_layers())
+        takes = inspect.signature(wrapper).parameters
+        units = None if self.name == "plastic_without_units" else problem.network.units()
         context = {name: x for name, x in {"units": units, "key": key}.items() if name in takes}
-        return self.wrapper(inner, **context, **options)
+        return wrapper(inner, **context, **options)
+
+    def trainer(self, problem: Problem, seeds: Sequence[int], **numbers: float) -> Trainer:
+        """`numbers` override options without a new compilation."""
+        return Trainer(problem, self, seeds, numbers, renews=self.name == "fresh")
+
+
+def _outside(layers: Sequence[str], params: PyTree) -> PyTree:
+    marks = {path: path.rpartition("/")[0] not in layers for path in leaves_by_path(params)}
+    return replace_leaves(params, marks)
 
 
 def parse(label: str, optimizer: str, learning_rate: float) -> Method:
     name, _, settings = label.partition(":")
     if name not in _WRAPPERS:
-        raise DemoError(f"--methods: there is no {name!r}; choose from {', '.join(NAMES)}")
+        raise InputError(f"--methods: there is no {name!r}; choose from {', '.join(NAMES)}")
     wrapper, defaults = _WRAPPERS[name]
     own = set(inspect.signature(wrapper).parameters) - _NOT_OPTIONS if wrapper else set()
     known = sorted(own | {"learning_rate", "weight_decay"})
@@ -64,14 +85,14 @@ def parse(label: str, optimizer: str, learning_rate: float) -> Method:
     for setting in filter(None, settings.split(",")):
         option, _, text = setting.partition("=")
         if option not in known or not text:
-            raise DemoError(
+            raise InputError(
                 f"--methods {label}: expected option=value with one of {', '.join(known)}; "
                 f"got {setting!r}"
             )
         given[option] = _value(text)
     if "fraction" in given:
         defaults = {}
-    return Method(label, wrapper, optimizer, {"learning_rate": learning_rate, **defaults, **given})
+    return Method(name, optimizer, tuple(({"learning_rate": learning_rate} | defaults | given).items()))
 
 
 def _value(text: str) -> Any:

@@ -8,17 +8,21 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import jax
 import numpy as np
 
-from cbopt.demo import DemoError
+from cbopt.suite.errors import InputError
 
 _SUBFOLDERS = ("*", "raw/*", "*/*", "*/raw/*")  # torchvision writes <root>/<Name>/raw
 _IDX_NAME = re.compile(r"(.*train-)images[-.]idx3-ubyte(\.gz)?", re.IGNORECASE)
 _READ_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile)
 
 
-def load(source: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Float32 images, flattened and scaled to [0, 1], and their int32 labels."""
+def load(source: Path, side: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Float32 images, flattened and scaled to [0, 1], and their int32 labels.
+
+    With `side`, each is first reduced to that many grey pixels each way.
+    """
     images_file = labels_file = _locate(source.expanduser())
     if images_file.suffix.lower() == ".npz":
         images, labels = _read_npz(images_file)
@@ -26,22 +30,25 @@ def load(source: Path) -> tuple[np.ndarray, np.ndarray]:
         labels_file = _labels_beside(images_file)
         images, labels = _read_idx(images_file, 3), _read_idx(labels_file, 1)
     if len(images) != len(labels):
-        raise DemoError(
+        raise InputError(
             f"{labels_file}: {len(labels)} labels do not match the {len(images)} images in "
             f"{images_file.name}; use files from the same data set"
         )
     if not images.size:
-        raise DemoError(f"{images_file}: it holds no images")
-    return _scaled(images, images_file), _classes(labels, labels_file)
+        raise InputError(f"{images_file}: it holds no images")
+    pixels = _scaled(images, images_file)
+    if side is not None:
+        pixels = _reduced(pixels.reshape(images.shape), side, images_file)
+    return pixels, _classes(labels, labels_file)
 
 
 def _locate(source: Path) -> Path:
     if not source.exists():
-        raise DemoError(f"{source}: no such file or folder")
+        raise InputError(f"{source}: no such file or folder")
     if source.is_file():
         if source.suffix.lower() == ".npz" or _IDX_NAME.fullmatch(source.name):
             return source
-        raise DemoError(f"{source}: expected a folder, a .npz file or train-images-idx3-ubyte")
+        raise InputError(f"{source}: expected a folder, a .npz file or train-images-idx3-ubyte")
     for pattern in _SUBFOLDERS:
         files = sorted(path for path in source.glob(pattern) if path.is_file())
         files = [path for path in files if not path.name.startswith("._")]  # macOS's metadata
@@ -51,10 +58,10 @@ def _locate(source: Path) -> Path:
         sets = sets or [path for path in files if path.suffix.lower() == ".npz"]
         if len(sets) > 1:
             names = ", ".join(sorted(str(path.relative_to(source)) for path in sets))
-            raise DemoError(f"{source}: it holds several data sets ({names}); name one of them")
+            raise InputError(f"{source}: it holds several data sets ({names}); name one of them")
         if sets:
             return sets[0]
-    raise DemoError(f"{source}: it holds no train-images-idx3-ubyte[.gz] and no .npz file")
+    raise InputError(f"{source}: it holds no train-images-idx3-ubyte[.gz] and no .npz file")
 
 
 def _labels_beside(images_file: Path) -> Path:
@@ -67,7 +74,7 @@ def _labels_beside(images_file: Path) -> Path:
         if name.fullmatch(path.name) and path.is_file():
             return path
     missing = images_file.with_name(f"{prefix}labels-idx1-ubyte")
-    raise DemoError(f"{missing}[.gz]: no such file; the labels must lie beside the images")
+    raise InputError(f"{missing}[.gz]: no such file; the labels must lie beside the images")
 
 
 def _read_idx(path: Path, rank: int) -> np.ndarray:
@@ -76,19 +83,19 @@ def _read_idx(path: Path, rank: int) -> np.ndarray:
         if data[:2] == b"\x1f\x8b":  # by content: browsers unpack files and keep the name
             data = gzip.decompress(data)
     except _READ_ERRORS as error:
-        raise DemoError(f"{path}: truncated or unreadable ({error})") from error
+        raise InputError(f"{path}: truncated or unreadable ({error})") from error
     header = 4 + 4 * rank
     if len(data) < header:
-        raise DemoError(f"{path}: truncated; {len(data)} bytes are less than a header")
+        raise InputError(f"{path}: truncated; {len(data)} bytes are less than a header")
     if data[:4] != bytes([0, 0, 8, rank]):
-        raise DemoError(
+        raise InputError(
             f"{path}: not an IDX file of {'images' if rank == 3 else 'labels'}; it starts with "
             f"0x{data[:4].hex()}, not 0x0000080{rank}"
         )
     shape = struct.unpack(f">{rank}I", data[4:header])
     claimed, held = math.prod(shape), len(data) - header
     if claimed != held:
-        raise DemoError(
+        raise InputError(
             f"{path}: {'truncated' if held < claimed else 'too long'}; its header claims "
             f"{claimed} bytes of data and it holds {held}"
         )
@@ -100,13 +107,13 @@ def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
         if not {"x_train", "y_train"} <= set(names):
-            raise DemoError(f"{path}: it needs the arrays x_train and y_train, but has {names}")
+            raise InputError(f"{path}: it needs the arrays x_train and y_train, but has {names}")
         with np.load(path) as arrays:
             images, labels = np.asarray(arrays["x_train"]), np.asarray(arrays["y_train"])
     except (*_READ_ERRORS, ValueError, MemoryError) as error:
-        raise DemoError(f"{path}: truncated, or not a .npz file of numbers ({error})") from error
+        raise InputError(f"{path}: truncated, or not a .npz file of numbers ({error})") from error
     if images.ndim < 2 or labels.ndim == 0 or math.prod(labels.shape[1:]) != 1:
-        raise DemoError(
+        raise InputError(
             f"{path}: x_train has shape {images.shape} and y_train {labels.shape}; expected one "
             "image and one class number for each example"
         )
@@ -115,12 +122,22 @@ def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def _scaled(images: np.ndarray, path: Path) -> np.ndarray:
     if images.dtype.kind not in "buif" or not 0 <= images.min() <= images.max() <= 255:
-        raise DemoError(f"{path}: pixels must be numbers from 0 to 255, or from 0 to 1")
+        raise InputError(f"{path}: pixels must be numbers from 0 to 255, or from 0 to 1")
     scale = 255 if images.max() > 1 else 1
     return images.reshape(len(images), -1).astype(np.float32) / np.float32(scale)
 
 
+def _reduced(images: np.ndarray, side: int, path: Path) -> np.ndarray:
+    if images.ndim not in (3, 4) or (images.ndim == 4 and images.shape[-1] > 4):
+        raise InputError(
+            f"{path}: the images have shape {images.shape[1:]}; this problem resizes them, so it "
+            "needs height × width, or height × width × channels"
+        )
+    grey = images.mean(-1) if images.ndim == 4 else images
+    return np.asarray(jax.image.resize(grey, (len(grey), side, side), "linear")).reshape(-1, side**2)
+
+
 def _classes(labels: np.ndarray, path: Path) -> np.ndarray:
     if labels.dtype.kind not in "uif" or not np.isin(labels, np.arange(10_000)).all():
-        raise DemoError(f"{path}: labels must be whole numbers from 0 to 9999")
+        raise InputError(f"{path}: labels must be whole numbers from 0 to 9999")
     return labels.astype(np.int32)

@@ -1,34 +1,20 @@
-"""Two endless streams of tasks, from Dohare et al. (Nature 632, 2024)."""
+"""Regression problems that make their own data."""
 
 import dataclasses
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 
-
-class Problem(Protocol):
-    """A task depends on the run's key and its own index alone, so a run can resume anywhere."""
-
-    title: ClassVar[str]
-    metric: ClassVar[str]
-    vectorise_seeds: ClassVar[bool]
-
-    @property
-    def widths(self) -> tuple[int, ...]: ...
-
-    def task(self, data: Any, key: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The task's inputs and targets, in order."""
-
-    def loss_and_metric(
-        self, output: jax.Array, target: jax.Array
-    ) -> tuple[jax.Array, jax.Array]: ...
+from cbopt.suite.networks import MLP
+from cbopt.suite.problem import Supervised
 
 
 @dataclasses.dataclass(frozen=True)
-class Regression:
+class SlowBits(Supervised):
     """A fixed network of 100 threshold units maps 20 bits to a number; 15 bits change slowly.
+
+    From Dohare et al. (Nature 632, 2024).
 
     Attributes:
         examples: examples between changes of the slow bits.
@@ -39,17 +25,19 @@ class Regression:
     """
 
     examples: int
+    batch_size: int
     width: int
     flip: str
     target: str
+    activation: Callable[[jax.Array], jax.Array] = jax.nn.relu
 
-    title: ClassVar[str] = "Slowly-changing regression"
-    metric: ClassVar[str] = "squared error"
-    vectorise_seeds: ClassVar[bool] = True
+    metric = "squared error"
+    higher_is_better = False
+    vectorise_seeds = True
 
     @property
-    def widths(self) -> tuple[int, ...]:
-        return (20, self.width, 1)
+    def network(self) -> MLP:
+        return MLP((20, self.width, 1), self.activation)
 
     def task(self, data: None, key: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         target_key, slow_key, fast_key = jax.random.split(key, 3)
@@ -82,28 +70,33 @@ class Regression:
 
 
 @dataclasses.dataclass(frozen=True)
-class Permuted:
-    """Each task is one shuffled pass over some images, under a new permutation of the pixels."""
+class DriftingScale(Supervised):
+    """Each task is a new random function, times a scale that swings from 1 to 100 and back.
+
+    A swing takes ten tasks. The loss is the squared error as it comes, as for a value function
+    whose rewards grow and shrink. The metric is relative to the targets' mean square.
+    """
 
     examples: int
+    batch_size: int
     width: int
-    pixels: int
-    classes: int
 
-    title: ClassVar[str] = "Permuted images"
-    metric: ClassVar[str] = "online accuracy (%)"
-    vectorise_seeds: ClassVar[bool] = False  # one network at a time stays in the CPU's cache
+    metric = "held-out relative error (%)"
+    higher_is_better = False
 
     @property
-    def widths(self) -> tuple[int, ...]:
-        return (self.pixels, self.width, self.width, self.width, self.classes)
+    def network(self) -> MLP:
+        return MLP((8, self.width, self.width, 1), jax.nn.gelu, norm=True)
 
-    def task(self, data: Any, key: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        images, labels = data
-        order_key, pixel_key = jax.random.split(jax.random.fold_in(key, index))
-        order = jax.random.permutation(order_key, len(images))[: self.examples]
-        return images[order][:, jax.random.permutation(pixel_key, self.pixels)], labels[order]
+    def task(self, data: None, key: jax.Array, index: jax.Array) -> tuple[jax.Array, ...]:
+        input_key, teacher_key = jax.random.split(jax.random.fold_in(key, index))
+        x = jax.random.normal(input_key, (self.examples + 500, 8))
+        teacher = MLP((8, 8, 1), jnp.sin)
+        y = jax.nn.standardize(teacher.apply(teacher.init(teacher_key), x)[0][:, 0])
+        scale = 10 ** (1 - jnp.cos(2 * jnp.pi * index / 10))
+        targets = jnp.stack([scale * y, jnp.full_like(y, scale)], -1)
+        return x[500:], targets[500:], x[:500], targets[:500]
 
     def loss_and_metric(self, output: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
-        loss = optax.softmax_cross_entropy_with_integer_labels(output, target).mean()
-        return loss, 100 * jnp.mean(output.argmax(-1) == target)
+        error = jnp.mean((output[:, 0] - target[:, 0]) ** 2)
+        return error, 100 * error / target[0, 1] ** 2

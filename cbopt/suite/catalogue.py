@@ -1,0 +1,161 @@
+"""The problems by name, with the settings that they are run at."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cbopt.suite import images, language, regression, vision
+from cbopt.suite.dqn import DQN
+from cbopt.suite.errors import InputError
+from cbopt.suite.ppo import PPO
+from cbopt.suite.problem import Problem
+from cbopt.suite.training import OPTIMIZERS
+
+
+class Entry(NamedTuple):
+    """A problem as a user names it. `small images` are reduced to 8 × 8 grey pixels."""
+
+    title: str
+    make: Callable[..., Problem]
+    data: Literal["images", "small images", "text"] | None
+    defaults: Mapping[str, Any]
+
+
+def _defaults(
+    tasks: int, examples: int, batch_size: int = 16, width: int = 32, **others: Any
+) -> dict[str, Any]:
+    sizes = {"tasks": tasks, "examples": examples, "batch_size": batch_size, "width": width}
+    return {"seeds": 3, **sizes, "optimizer": "adam", "learning_rate": 0.01} | others
+
+
+_SLOW_BITS = {"seeds": 30, "optimizer": "sgd", "flip": "one", "target": "code"}
+# The two problems of Dohare et al., at a size that is too slow for tuning every method.
+PAPER = {
+    "regression": Entry(
+        "Slowly-changing regression",
+        regression.SlowBits,
+        None,
+        _defaults(100, 10_000, 1, 5, **_SLOW_BITS),
+    ),
+    "permuted": Entry(
+        "Permuted images",
+        vision.PermutedOnce,
+        "images",
+        _defaults(50, 10_000, 16, 100, learning_rate=0.001),
+    ),
+}
+SUITE = {
+    "permuted-small": Entry(
+        "Permuted pixels", vision.Permuted, "small images", _defaults(60, 4800)
+    ),
+    "random-labels": Entry(
+        "Random labels", vision.RandomLabels, "small images", _defaults(20, 16_000)
+    ),
+    "shuffled-classes": Entry(
+        "Shuffled classes", vision.ShuffledClasses, "small images", _defaults(40, 3200)
+    ),
+    "regression-tanh": Entry(
+        "Slowly-changing regression, tanh",
+        functools.partial(regression.SlowBits, activation=jnp.tanh),
+        None,
+        _defaults(50, 4000, 1, 5, **_SLOW_BITS, learning_rate=0.02),
+    ),
+    "drifting-scale": Entry(
+        "Targets that drift in scale", regression.DriftingScale, None, _defaults(40, 8000)
+    ),
+    "warm-start": Entry(
+        "Warm start", vision.WarmStart, "small images", _defaults(6, 48_000, learning_rate=0.003)
+    ),
+    "ppo": Entry("PPO on a shifting CartPole", PPO, None, _defaults(10, 32_000, 32, seeds=8)),
+    "dqn": Entry("Q-learning on a scrambled Catch", DQN, None, _defaults(16, 400)),
+    "permuted-vocabulary": Entry(
+        "Permuted vocabulary", language.PermutedVocabulary, "text", _defaults(30, 2400, 8, 16)
+    ),
+    "steady-images": Entry(
+        "Steady images", vision.Steady, "small images", _defaults(20, 16_000, learning_rate=0.003)
+    ),
+    "steady-text": Entry(
+        "Steady text", language.SteadyText, "text", _defaults(16, 4000, 8, 16, learning_rate=0.003)
+    ),
+    "related-tasks": Entry(
+        "Related tasks",
+        vision.Related,
+        "small images",
+        _defaults(100, 1600, optimizer="sgd", learning_rate=0.05),
+    ),
+}
+ENTRIES = PAPER | SUITE
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """A problem with its data, and all the settings that decide its results."""
+
+    title: str
+    problem: Problem
+    data: Any
+    settings: dict[str, Any]
+
+    @property
+    def seeds(self) -> range:
+        first = self.settings["first_seed"]
+        return range(first, first + self.settings["seeds"])
+
+
+def load(
+    name: str, data: Path | None, given: Mapping[str, Any], spell: Callable[[str], str] = str
+) -> Loaded:
+    """`given` overrides the defaults. In errors, `spell` names an option as the user writes it."""
+    if name not in ENTRIES:
+        raise InputError(f"there is no problem {name!r}; choose from {', '.join(ENTRIES)}")
+    entry = ENTRIES[name]
+    settings = {"problem": name, "first_seed": 0, **entry.defaults}
+    for option, value in given.items():
+        _check(name, option, value, spell(option))
+    settings |= given
+    if name not in ("ppo", "dqn") and settings["examples"] % settings["batch_size"]:
+        raise InputError(
+            f"{spell('examples')} ({settings['examples']}) must be a multiple of "
+            f"{spell('batch_size')} ({settings['batch_size']})"
+        )
+    own = {k: settings[k] for k in ("examples", "batch_size", "width", "flip", "target") if k in settings}
+    arrays: Any = None
+    if entry.data is None and data is not None:
+        raise InputError(f"{name} makes its own data; did you mean `cbopt demo permuted`?")
+    if entry.data == "text":
+        arrays = language.load(data)
+        settings["data_checksum"] = zlib.crc32(arrays.tobytes())
+    elif entry.data is not None:
+        if data is None:
+            raise InputError(
+                f"{name} needs {spell('data')}, a folder of MNIST-format files or a .npz file; "
+                "Debian's dataset-fashion-mnist installs one at /usr/share/datasets/fashion-mnist"
+            )
+        arrays = x, y = images.load(data, side=8 if entry.data == "small images" else None)
+        if entry.data == "images" and len(x) < settings["examples"]:
+            raise InputError(
+                f"{data}: {len(x)} images are too few for a task; lower {spell('examples')}"
+            )
+        settings["data_checksum"] = zlib.crc32(y.tobytes(), zlib.crc32(x.tobytes()))
+        own |= {"pixels": x.shape[1], "classes": int(y.max()) + 1}
+    return Loaded(entry.title, entry.make(**own), jax.device_put(arrays), settings)
+
+
+CHOICES = {"optimizer": tuple(OPTIMIZERS), "flip": ("one", "all"), "target": ("code", "paper")}
+
+
+def _check(problem: str, option: str, value: Any, spelt: str) -> None:
+    least = 0 if option == "first_seed" else 1
+    if option not in ("first_seed", *ENTRIES[problem].defaults):
+        raise InputError(f"{spelt} does not apply to {problem}; leave it out")
+    if option in CHOICES:
+        if value not in CHOICES[option]:
+            raise InputError(f"{spelt} must be one of {', '.join(CHOICES[option])}; got {value!r}")
+    elif option != "learning_rate" and not (isinstance(value, int) and least <= value <= 10**9):
+        raise InputError(f"{spelt} must be from {least} to 10^9; got {value!r}")

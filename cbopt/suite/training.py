@@ -1,0 +1,139 @@
+"""Trains one method on one problem, a task at a time, for all seeds."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import cbopt
+from cbopt._core.paths import PyTree
+from cbopt.suite.problem import Learner, Loss, Problem
+
+MEASURES = ("metric", "dead_share", "effective_rank", "weight_magnitude")
+# With no weight decay, AdamW is Adam.
+OPTIMIZERS: dict[str, Callable[..., Any]] = {"sgd": cbopt.sgd, "adam": cbopt.adamw}
+_PROBE_EXAMPLES = 2000
+
+Build: TypeAlias = Callable[..., optax.GradientTransformation]
+"""From the problem, a key and any traced numbers, by keyword, to a transformation."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """`start()` gives a run, and `advance(run, data, index)` trains it on one more task.
+
+    Compiling costs more than training. So trainers that differ only in their seeds or `numbers`
+    share a program, and what does not depend on the method is compiled once for each problem.
+
+    Attributes:
+        numbers: hyperparameters that `build` gets as traced values.
+        renews: whether each task starts with a new network and optimizer.
+    """
+
+    problem: Problem
+    build: Build
+    seeds: Sequence[int]
+    numbers: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    renews: bool = False
+
+    def start(self, index: int = 0) -> Any:
+        network_keys, method_keys, _ = _keys(tuple(self.seeds))
+        params = _draw_params(self.problem, network_keys, index)
+        state = _init(self.problem, self.build, dict(self.numbers), params, method_keys)
+        return {"params": params, "state": state}
+
+    def advance(self, run: Any, data: Any, index: int) -> tuple[Any, np.ndarray]:
+        """The run, and the task's `MEASURES` for each seed."""
+        run, metric, x = self._learn(run, data, index)
+        return run, np.column_stack([metric, _probe(self.problem, run["params"], x)])
+
+    def metrics(self, data: Any, tasks: Iterable[int]) -> np.ndarray:
+        """The metric alone, for a whole run, indexed by seed and task."""
+        run, metrics = self.start(), []
+        for index in tasks:
+            run, metric, _ = self._learn(run, data, index)
+            metrics.append(metric)
+        return np.stack(metrics, 1)
+
+    def _learn(self, run: Any, data: Any, index: int) -> tuple[Any, jax.Array, jax.Array]:
+        run = self.start(index) if self.renews and index else run
+        _, method_keys, task_keys = _keys(tuple(self.seeds))
+        task = _draw_task(self.problem, data, task_keys, index)
+        learner, metric, x = _train(
+            self.problem, self.build, dict(self.numbers), Learner(**run), task, method_keys
+        )
+        return learner._asdict(), metric, x
+
+
+def score(metric: np.ndarray) -> np.ndarray:
+    """What methods are judged by: the mean over the second half of the tasks, the last axis."""
+    return metric[..., metric.shape[-1] // 2 :].mean(-1)
+
+
+@functools.cache
+def _keys(seeds: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    """The networks', the methods' and the tasks' keys, one for each seed."""
+    with jax.ensure_compile_time_eval():
+        keys = jax.vmap(lambda seed: jax.random.split(jax.random.key(seed), 3))(jnp.array(seeds))
+        return tuple(keys.T)
+
+
+def _over_seeds(problem: Problem, one: Callable[..., Any], *arrays: Any) -> Any:
+    if problem.vectorise_seeds:
+        return jax.vmap(one)(*arrays)
+    return jax.lax.map(lambda each: one(*each), arrays)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _draw_params(problem: Problem, keys: jax.Array, index: jax.Array) -> PyTree:
+    later = jax.vmap(jax.random.fold_in, (0, None))(keys, ~jnp.uint32(index))
+    return jax.vmap(problem.network.init)(jnp.where(index > 0, later, keys))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _draw_task(problem: Problem, data: Any, keys: jax.Array, index: jax.Array) -> Any:
+    return _over_seeds(problem, lambda key: problem.task(data, key, index), keys)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init(problem: Problem, build: Build, numbers: Any, params: PyTree, keys: jax.Array) -> Any:
+    return jax.vmap(lambda own, key: build(problem, key, **numbers).init(own))(params, keys)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _train(problem: Problem, build: Build, numbers: Any, *each_seeds: Any) -> Any:
+    def train_one(learner: Learner, task: Any, key: jax.Array) -> Any:
+        tx = build(problem, key, **numbers)
+
+        def fit(learner: Learner, loss: Loss, batches: tuple[jax.Array, ...]) -> Any:
+            def step(learner: Learner, batch: tuple[jax.Array, ...]) -> Any:
+                grads, (metric, hidden) = jax.grad(loss, has_aux=True)(learner.params, *batch)
+                return Learner(*cbopt.step(tx, *learner, grads, activations=hidden)), metric
+
+            learner, metrics = jax.lax.scan(step, learner, batches)
+            return learner, metrics.mean()
+
+        learner, metric, x = problem.train(fit, learner, task)
+        return learner, metric, x[:_PROBE_EXAMPLES]
+
+    return _over_seeds(problem, train_one, *each_seeds)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _probe(problem: Problem, params: PyTree, x: jax.Array) -> jax.Array:
+    def probe_one(params: PyTree, x: jax.Array) -> jax.Array:
+        hidden = [h.reshape(-1, h.shape[-1]) for h in problem.network.apply(params, x)[1].values()]
+        dead = sum(cbopt.diagnostics.dead_share(h) * h.shape[1] for h in hidden)
+        measures = [
+            dead / sum(h.shape[1] for h in hidden),
+            cbopt.diagnostics.effective_rank(hidden[-1]),
+            cbopt.diagnostics.weight_magnitude(params),
+        ]
+        return jnp.stack(measures)
+
+    return _over_seeds(problem, probe_one, params, x)
