@@ -60,7 +60,7 @@ CONTENDERS = {
     "`regularize_spectrum`": Contender("regularize_spectrum", "strength", 1e-4, 10),
     "`normalize_and_project`": Contender("normalize_and_project", "learning_rate"),
     "`trac`": Contender("trac", "learning_rate"),
-    WITHOUT_UNITS: Contender("plastic_without_units"),
+    WITHOUT_UNITS: Contender("rewind"),
     OURS: Contender("plastic"),
 }
 TOLD_OF_TASKS = (FRESH, RESET_LAYERS)

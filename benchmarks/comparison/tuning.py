@@ -13,7 +13,7 @@ from cbopt.demo import methods
 from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import score
 
-FIRST_TUNING_SEED, MOST_RUNGS = 100, 7
+FIRST_TUNING_SEED, MOST_RUNGS = 100, 8
 # Seeds for tuning and for the report. These two problems differ most from seed to seed.
 SEEDS = {"ppo": (3, 10), "regression-tanh": (8, 24)}
 USUAL_SEEDS = (1, 5)
@@ -29,8 +29,8 @@ class Outcome(NamedTuple):
 
 
 def climb(merit: Callable[[int], float], allowed: Callable[[int], bool]) -> tuple[int, bool, int]:
-    """Tries three rungs, then more beyond the best for as long as it is the last on its side."""
-    merits = {rung: merit(rung) for rung in (0, -1, 1) if allowed(rung)}
+    """Tries five rungs, then more beyond the best for as long as it is the last on its side."""
+    merits = {rung: merit(rung) for rung in (0, -1, 1, -2, 2) if allowed(rung)}
     while True:
         best = max(merits, key=merits.__getitem__)
         untried = [rung for rung in (best - 1, best + 1) if rung not in merits and allowed(rung)]
@@ -81,7 +81,9 @@ class _Runs:
         numbers = {"learning_rate": settings["learning_rate"]} | self.contender.numbers(value)
         name = f"{numbers} {list(seeds)}"
         if name not in self.done:
-            method = methods.parse(settings["method"], settings["optimizer"], settings["learning_rate"])
+            method = methods.parse(
+                settings["method"], settings["optimizer"], settings["learning_rate"]
+            )
             trainer = method.trainer(self.loaded.problem, seeds, **numbers)
             self.done[name] = trainer.metrics(self.loaded.data, range(settings["tasks"])).tolist()
             draft = self.path.with_suffix(".tmp")

@@ -33,6 +33,8 @@ _WRAPPERS: dict[str, tuple[Callable[..., Any] | None, dict[str, Any]]] = {
     "trac": (cbopt.trac, {}),
     "normalize_and_project": (cbopt.normalize_and_project, {}),
     "regularize_spectrum": (cbopt.regularize_spectrum, {}),
+    "rewind": (cbopt.rewind, {}),
+    "plastic": (cbopt.plastic, {}),
     "fresh": (None, {}),
 }
 NAMES = tuple(_WRAPPERS)
@@ -60,7 +62,7 @@ class Method:
         if self.name == "normalize_and_project":
             options["mask"] = functools.partial(_outside, problem.network.output_layers())
         takes = inspect.signature(wrapper).parameters
-        units = None if self.name == "plastic_without_units" else problem.network.units()
+        units = problem.network.units()
         context = {name: x for name, x in {"units": units, "key": key}.items() if name in takes}
         return wrapper(inner, **context, **options)
 
@@ -92,7 +94,9 @@ def parse(label: str, optimizer: str, learning_rate: float) -> Method:
         given[option] = _value(text)
     if "fraction" in given:
         defaults = {}
-    return Method(name, optimizer, tuple(({"learning_rate": learning_rate} | defaults | given).items()))
+    return Method(
+        name, optimizer, tuple(({"learning_rate": learning_rate} | defaults | given).items())
+    )
 
 
 def _value(text: str) -> Any:

@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cbopt.demo.problems import Problem
-from cbopt.demo.training import MEASURES
+from cbopt.suite.catalogue import Loaded
+from cbopt.suite.training import MEASURES
 
 _MOST_POINTS = 75
 
@@ -23,7 +23,7 @@ def mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return values.mean(-1), values.std(-1) / math.sqrt(max(seeds - 1, 1))
 
 
-def table(problem: Problem, labels: Sequence[str], curves: np.ndarray) -> str:
+def table(loaded: Loaded, labels: Sequence[str], curves: np.ndarray) -> str:
     """A Markdown table of the first and the last tenth of the tasks."""
     _, tasks, seeds, _ = curves.shape
     span = max(1, tasks // 10)
@@ -42,7 +42,7 @@ def table(problem: Problem, labels: Sequence[str], curves: np.ndarray) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-    return "\n".join([f"{problem.title}: {problem.metric}, {_spread(seeds)}", "", *lines])
+    return "\n".join([f"{loaded.title}: {loaded.problem.metric}, {_spread(seeds)}", "", *lines])
 
 
 def write_numbers(
@@ -58,13 +58,17 @@ def write_numbers(
     path.write_text(json.dumps({"settings": settings, "methods": methods}))
 
 
-def plot(path: Path, problem: Problem, labels: Sequence[str], curves: np.ndarray) -> None:
+def plot(path: Path, loaded: Loaded, labels: Sequence[str], curves: np.ndarray) -> None:
     _, tasks, seeds, _ = curves.shape
     bins = np.array_split(np.arange(tasks), math.ceil(tasks / math.ceil(tasks / _MOST_POINTS)))
     x = [tasks_in_bin[-1] + 1 for tasks_in_bin in bins]
     legend_rows = math.ceil(len(labels) / 2)
     figure = Figure(figsize=(10, 3.3 + 0.22 * legend_rows), layout="constrained")
-    panels = ((problem.metric, 1), ("dead units (%)", 100), ("effective rank, last layer", 1))
+    panels = (
+        (loaded.problem.metric, 1),
+        ("dead units (%)", 100),
+        ("effective rank, last layer", 1),
+    )
     axes_row = figure.subplots(1, 3, width_ratios=(3, 2, 2))
     for measure, (axes, (name, scale)) in enumerate(zip(axes_row, panels, strict=True)):
         for label, curve in zip(labels, curves, strict=True):
@@ -81,7 +85,7 @@ def plot(path: Path, problem: Problem, labels: Sequence[str], curves: np.ndarray
         axes.spines[["top", "right"]].set_visible(False)
     handles = axes_row[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
-    figure.suptitle(f"{problem.title}: {_spread(seeds)}")
+    figure.suptitle(f"{loaded.title}: {_spread(seeds)}")
     figure.savefig(path, dpi=110)
 
 

@@ -124,7 +124,11 @@ def load(
             f"{spell('examples')} ({settings['examples']}) must be a multiple of "
             f"{spell('batch_size')} ({settings['batch_size']})"
         )
-    own = {k: settings[k] for k in ("examples", "batch_size", "width", "flip", "target") if k in settings}
+    own = {
+        k: settings[k]
+        for k in ("examples", "batch_size", "width", "flip", "target")
+        if k in settings
+    }
     arrays: Any = None
     if entry.data is None and data is not None:
         raise InputError(f"{name} makes its own data; did you mean `cbopt demo permuted`?")

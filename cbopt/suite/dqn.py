@@ -60,12 +60,16 @@ class DQN(Problem):
             (learner, buffer), (played, balls, noise, replayed) = carry, drawn
             buffer = tuple(
                 jax.lax.dynamic_update_slice_in_dim(old, jax.lax.collapse(new, 0, 2), played, 0)
-                for old, new in zip(buffer, self.play(learner.params, cells, balls, noise), strict=True)
+                for old, new in zip(
+                    buffer, self.play(learner.params, cells, balls, noise), strict=True
+                )
             )
             seen, action, reward, after = buffer
             later = self.network.apply(learner.params, after)[0].max(-1)
             target = jnp.where(reward != 0, reward, self.DISCOUNT * later)
-            learner, _ = fit(learner, self._loss, tuple(x[replayed] for x in (seen, action, target)))
+            learner, _ = fit(
+                learner, self._loss, tuple(x[replayed] for x in (seen, action, target))
+            )
             return (learner, buffer), None
 
         screens, zeros = jnp.zeros((self.examples, _CELLS)), jnp.zeros(self.examples)

@@ -134,7 +134,9 @@ def _reduced(images: np.ndarray, side: int, path: Path) -> np.ndarray:
             "needs height × width, or height × width × channels"
         )
     grey = images.mean(-1) if images.ndim == 4 else images
-    return np.asarray(jax.image.resize(grey, (len(grey), side, side), "linear")).reshape(-1, side**2)
+    return np.asarray(jax.image.resize(grey, (len(grey), side, side), "linear")).reshape(
+        -1, side**2
+    )
 
 
 def _classes(labels: np.ndarray, path: Path) -> np.ndarray:

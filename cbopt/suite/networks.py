@@ -143,7 +143,9 @@ def _convolve(layer: Layer, x: jax.Array, stride: int) -> jax.Array:
     size, _, _, channels = layer["kernel"].shape
     starts = range(0, x.shape[1] - size + 1, stride)
     patches = [x[:, i : i + size, j : j + size].reshape(len(x), -1) for i in starts for j in starts]
-    y = jnp.stack(patches, 1).reshape(-1, patches[0].shape[1]) @ layer["kernel"].reshape(-1, channels)
+    y = jnp.stack(patches, 1).reshape(-1, patches[0].shape[1]) @ layer["kernel"].reshape(
+        -1, channels
+    )
     return (y + layer["bias"]).reshape(len(x), len(starts), len(starts), channels)
 
 

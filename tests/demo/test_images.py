@@ -4,7 +4,8 @@ import struct
 import numpy as np
 import pytest
 
-from cbopt.demo import DemoError, images
+from cbopt.suite import images
+from cbopt.suite.errors import InputError
 
 PIXELS = np.arange(5 * 2 * 3, dtype=np.uint8).reshape(5, 2, 3) * 8
 LABELS = np.array([3, 0, 1, 9, 3], np.uint8)
@@ -84,6 +85,6 @@ def test_files_as_people_have_them(files, source, tmp_path):
 )
 def test_a_bad_file_gets_one_line_with_its_name(files, message, tmp_path):
     write(tmp_path, files)
-    with pytest.raises(DemoError, match=message) as caught:
+    with pytest.raises(InputError, match=message) as caught:
         images.load(tmp_path)
     assert "\n" not in str(caught.value)
