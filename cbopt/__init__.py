@@ -4,6 +4,8 @@ from cbopt import diagnostics, extend, fused, schedules
 from cbopt._core.matrices import Matrix
 from cbopt._core.stepping import step
 from cbopt.clipping import clip_by_tensor_norm
+from cbopt.health.probe import probe
+from cbopt.health.result import Health
 from cbopt.kernels import cpu_kernels
 from cbopt.optimizers.adafactor import adafactor
 from cbopt.optimizers.adagrad import adagrad
@@ -23,9 +25,11 @@ from cbopt.plasticity.methods.clip_weights import clip_weights
 from cbopt.plasticity.methods.continual_backprop import continual_backprop
 from cbopt.plasticity.methods.l2_init import l2_init
 from cbopt.plasticity.methods.normalize_and_project import normalize_and_project
+from cbopt.plasticity.methods.plastic import plastic
 from cbopt.plasticity.methods.redo import redo
 from cbopt.plasticity.methods.regularize_spectrum import regularize_spectrum
 from cbopt.plasticity.methods.reset_layers import reset_layers
+from cbopt.plasticity.methods.rewind import rewind
 from cbopt.plasticity.methods.selective_reinit import selective_reinit
 from cbopt.plasticity.methods.shrink_and_perturb import shrink_and_perturb
 from cbopt.plasticity.methods.snr import snr
@@ -43,6 +47,7 @@ __all__ = [
     "ActivationStats",
     "Axis",
     "FoundUnits",
+    "Health",
     "Matrix",
     "Units",
     "activation_stats",
@@ -71,11 +76,14 @@ __all__ = [
     "muon",
     "normalize_and_project",
     "observe",
+    "plastic",
+    "probe",
     "redo",
     "regularize_spectrum",
     "repeat_reset",
     "report",
     "reset_layers",
+    "rewind",
     "rmsprop",
     "schedules",
     "selective_reinit",

@@ -100,7 +100,9 @@ def quartic(x):
 
 def one_update(**options):
     tx, x = cbopt.lbfgs(0.05, linesearch=False, **options), jnp.ones(4)
-    return cbopt.step(tx, x, tx.init(x), jax.grad(quartic)(x), value=quartic(x), value_fn=quartic)[0]
+    return cbopt.step(tx, x, tx.init(x), jax.grad(quartic)(x), value=quartic(x), value_fn=quartic)[
+        0
+    ]
 
 
 def test_the_inner_loop_is_single_iterations_until_a_limit_stops_it():

@@ -20,5 +20,7 @@ METHODS = {
     "nap": lambda inner, _: cbopt.normalize_and_project(inner, every=2),
     "spectrum": lambda inner, _: cbopt.regularize_spectrum(inner, key=KEY, strength=0.01),
     "soft": lambda inner, units: eager(inner, units, soft=4.0, utility="outgoing_gradient"),
+    "rewind": lambda inner, _: cbopt.rewind(inner),
+    "plastic": lambda inner, units: cbopt.plastic(inner, units, key=KEY),
     "keep_params": lambda inner, _: cbopt.keep_params(inner),
 }

@@ -1,0 +1,1 @@
+"""`probe`: is this network losing plasticity?"""

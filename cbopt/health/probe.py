@@ -1,0 +1,195 @@
+"""`probe`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbopt._core.meshes import replicated
+from cbopt._core.paths import PyTree, leaves_by_path, nearest
+from cbopt._core.validation import FRACTION, check, check_static_int
+from cbopt.diagnostics import rank_of_spectrum
+from cbopt.health import refit, sums
+from cbopt.health.layers import Layer, find_layers
+from cbopt.health.result import Health, Measures, Row
+
+
+def probe(
+    fn: Callable[..., Any],
+    params: PyTree,
+    /,
+    *args: Any,
+    earlier: PyTree = None,
+    fresh: PyTree = None,
+    optimizer: optax.GradientTransformation | None = None,
+    threshold: float = 0.025,
+    batch_size: int | None = 1024,
+) -> Health:
+    """Measures, layer by layer, whether a network is losing its ability to learn.
+
+    The model needs no change. Print the result for a table and a verdict, plot it, or log its
+    `scalars()`. It works inside `jit` and `scan`.
+
+    Args:
+        fn: the model, called as `fn(params, *args)`, without dropout. It returns its predictions.
+        params: a tree of parameters, an Equinox model or an NNX model.
+        *args: inputs like those that it is to learn from now. Some hundreds of examples will do.
+        earlier: the parameters at an earlier time, usually the start. The verdict then also knows
+            how weights and ranks have changed.
+        fresh: a new initialisation. This asks for the direct test: both networks fit the same
+            random targets for 500 steps, on the first 128 examples.
+        optimizer: for that test. The default is `optax.adam(1e-3)`.
+        threshold: a unit is dormant if its mean |activation| is at most this share of its layer's.
+        batch_size: more examples than this are run in pieces, if all of `args` have them on their
+            first axis. Pass `None` if that axis is not a batch.
+
+    Example:
+        >>> import cbopt, jax, jax.numpy as jnp
+        >>> params = {"w1": jnp.array([[1.0, -1.0, -1.0, -1.0]]), "w2": jnp.ones((4, 1))}
+        >>> model = lambda p, x: jax.nn.relu(x @ p["w1"]) @ p["w2"]
+        >>> float(cbopt.probe(model, params, jnp.ones((8, 1))).scalars()["w1/dead"])
+        0.75
+
+    References:
+        Sokar et al., The dormant neuron phenomenon in deep reinforcement learning, ICML 2023.
+        Lyle et al., Understanding plasticity in neural networks, ICML 2023.
+    """
+    check(FRACTION, threshold=threshold)
+    if batch_size is not None:
+        check_static_int(1, batch_size=batch_size)
+    if optimizer is not None and fresh is None:
+        raise ValueError("optimizer is for the direct test, which needs fresh= as well.")
+    for name, other in {"earlier": earlier, "fresh": fresh}.items():
+        _check_alike(name, other, params)
+    layers = find_layers(fn, params, args)
+
+    def measure(params: PyTree, args: tuple[Any, ...], earlier: PyTree, fresh: PyTree) -> Health:
+        now, outputs = _measures(fn, params, args, layers, threshold, batch_size)
+        if earlier is not None:
+            then, _ = _measures(fn, earlier, args, layers, threshold, batch_size)
+            for name, measures in now.items():
+                for old, new in {"weight_size": "weight_growth", "rank": "rank_kept"}.items():
+                    if old in measures:
+                        is_same = measures[old] == then[name][old]
+                        measures[new] = jnp.where(is_same, 1, measures[old] / then[name][old])
+        fits = {}
+        if fresh is not None:
+            few, tx = _examples(args, slice(refit.EXAMPLES)), optimizer or optax.adam(1e-3)
+            few = args if batch_size is None else few
+            models = {"unfitted": params, "unfitted_fresh": fresh}.items()
+            fits = {name: refit.unfitted(fn, model, few, tx) for name, model in models}
+        weights = leaves_by_path(params)
+        rows = tuple(_row(name, layer, weights) for name, layer in layers.items())
+        return Health(now, outputs, fits, rows)
+
+    # One program, with all that is no array held fixed.
+    leaves, treedef = jax.tree.flatten((params, args, earlier, fresh))
+
+    def of_arrays(arrays: dict[int, Any]) -> Health:
+        return measure(*jax.tree.unflatten(treedef, [arrays.get(*x) for x in enumerate(leaves)]))
+
+    return jax.jit(of_arrays)({i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "dtype")})
+
+
+def _check_alike(name: str, other: PyTree, params: PyTree) -> None:
+    if other is None:
+        return
+    theirs = leaves_by_path(other)
+    for path, leaf in leaves_by_path(params).items():
+        if hasattr(leaf, "shape") and getattr(theirs.get(path), "shape", None) != leaf.shape:
+            raise ValueError(
+                f"{name} needs an array of shape {leaf.shape} at {path!r}; its nearest paths are "
+                f"{nearest(path, theirs)}. Pass parameters of the same model."
+            )
+
+
+def _batch_length(args: tuple[Any, ...]) -> int:
+    """The length of the first axis that all inputs share, or 0 if they are no batch."""
+    arrays = [x for x in jax.tree.leaves(args) if getattr(x, "ndim", 0)]
+    is_batch = any(x.ndim > 1 for x in arrays) and len({len(x) for x in arrays}) == 1
+    return len(arrays[0]) if is_batch else 0
+
+
+def _examples(args: tuple[Any, ...], part: slice) -> tuple[Any, ...]:
+    if not _batch_length(args):
+        return args
+    return jax.tree.map(lambda x: replicated(x)[part] if getattr(x, "ndim", 0) else x, args)
+
+
+def _in_pieces(add_up: Callable[[Any], sums.Sums], args: tuple[Any, ...], size: int | None) -> Any:
+    length = _batch_length(args)
+    if size is None or length <= size:
+        return add_up(args)
+
+    def piece(index: jax.Array) -> tuple[Any, ...]:
+        def cut(x: Any) -> Any:
+            return jax.lax.dynamic_slice_in_dim(replicated(x), index * size, size)
+
+        return jax.tree.map(lambda x: cut(x) if getattr(x, "ndim", 0) else x, args)
+
+    rest = length % size or size  # The first piece starts the sums.
+    start = add_up(_examples(args, slice(length - rest, length)))
+    pieces = (length - rest) // size
+    return jax.lax.fori_loop(0, pieces, lambda i, x: optax.tree.add(x, add_up(piece(i))), start)
+
+
+def _measures(
+    fn: Callable[..., Any],
+    params: PyTree,
+    args: tuple[Any, ...],
+    layers: dict[str, Layer],
+    threshold: float,
+    batch_size: int | None,
+) -> tuple[dict[str, Measures], dict[str, Measures]]:
+    groups = {name: layer.group for name, layer in layers.items() if layer.group}
+    add_up = functools.partial(sums.summed, fn, params, groups=groups)
+    by_layer, by_output = _in_pieces(add_up, args, batch_size)
+    weights = leaves_by_path(params)
+    measures = {name: {"weight_size": _size(layer, weights)} for name, layer in layers.items()}
+    for name, found in by_layer.items():
+        measures[name] |= _of_activations(found, threshold)
+    outputs = {
+        f"output_{index}" if len(by_output) > 1 else "output": {
+            "size": jnp.sqrt(y.squares / y.examples),
+            "saturated": y.saturated / y.examples,
+        }
+        for index, y in enumerate(by_output)
+    }
+    return measures, outputs
+
+
+def _of_activations(found: sums.LayerSums, threshold: float) -> Measures:
+    # An expert that no example was routed to is idle, like a dead one.
+    count = jnp.maximum(found.stats.count, 1)
+    magnitude = found.stats.abs_sum / count
+    flags = {
+        "dormant": magnitude <= threshold * magnitude.mean(-1, keepdims=True),
+        "dead": found.stats.active == 0,
+        "saturated": found.saturated.sum >= 0.9 * count,
+    }
+    measures = {name: flag.mean(-1, dtype=jnp.float32) for name, flag in flags.items()}
+    if found.gram is not None:
+        squares = jnp.linalg.eigvalsh(found.gram)
+        # Below this they are float32's rounding, which the root would magnify.
+        is_real = squares > 1e-6 * squares[..., -1:]
+        measures["rank"] = rank_of_spectrum(jnp.sqrt(jnp.where(is_real, squares, 0)))
+    return measures
+
+
+def _size(layer: Layer, weights: dict[str, Any]) -> jax.Array:
+    """The root mean square of the layer's weights, for each copy in its stack."""
+    squares, entries = [], 0
+    for path, stack in layer.weights.items():
+        weight = jnp.moveaxis(jnp.asarray(weights[path], jnp.float32), stack, range(len(stack)))
+        squares.append(replicated(jnp.square(weight).sum(tuple(range(len(stack), weight.ndim)))))
+        entries += weight.size // squares[-1].size
+    return jnp.sqrt(sum(squares) / float(entries))
+
+
+def _row(name: str, layer: Layer, weights: dict[str, Any]) -> Row:
+    path, stack = next(iter(layer.weights.items()))
+    shape = tuple(weights[path].shape[axis] for axis in stack)
+    return Row(name, shape, layer.group.size if layer.group else 0, layer.resettable)

@@ -1,0 +1,167 @@
+"""`probe` gives the measures that numpy gives on activations captured by hand."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import cbopt
+
+RNG, KEY = np.random.default_rng(0), jax.random.key(0)
+X = RNG.normal(size=(300, 6)).astype("f4")
+
+
+def normal(*shape):
+    return RNG.normal(size=shape).astype("f4") / shape[-2] ** 0.5
+
+
+def by_hand(h, weight):
+    h, magnitude = np.array(h, float), np.abs(h).mean(0)
+    shares = np.linalg.svd(h, compute_uv=False)
+    shares = shares[shares > 0] / shares.sum()
+    return {
+        "dormant": np.mean(magnitude / magnitude.mean() <= 0.025),
+        "dead": np.mean(~h.any(0)),
+        "saturated": np.mean(((np.abs(h) >= 0.99) & (np.abs(h) <= 1)).mean(0) >= 0.9),
+        "rank": np.exp(-np.sum(shares * np.log(shares))),
+        "weight_size": np.sqrt(np.mean(np.square(weight))),
+    }
+
+
+def assert_measures(found, expected):
+    assert {key: float(found[key]) for key in expected} == pytest.approx(jax.tree.map(float, expected), rel=0.02)
+
+
+def mlp(activation):
+    return lambda p, x: activation(x @ p["w"] + p["b"]) @ p["out"]
+
+
+PARAMS = {"w": normal(6, 8), "b": np.float32([-50, -9, -9, 50, 0, 0, 0, 0]), "out": normal(8, 3)}
+
+
+@pytest.mark.parametrize(
+    ("activation", "share", "expected"),
+    [(jax.nn.relu, "dead", 3 / 8), (jax.nn.swish, "dormant", 3 / 8), (jnp.tanh, "saturated", 0.5)],
+)
+def test_measures(activation, share, expected):
+    params = PARAMS | {"b": PARAMS["b"] * np.float32([1, 1, 1, 0.2, 1, 1, 1, 1])}
+    health = cbopt.probe(mlp(activation), params, X, batch_size=128)
+    assert_measures(
+        health.layers["w"], by_hand(activation(X @ params["w"] + params["b"]), params["w"])
+    )
+    assert health.layers["w"][share] == expected
+    y = mlp(activation)(params, X)
+    outputs = {
+        "size": np.sqrt(np.mean(y**2)),
+        "saturated": np.mean(jax.nn.softmax(y).max(1) > 0.99),
+    }
+    assert_measures(health.outputs["output"], outputs)
+
+
+def test_each_member_of_an_ensemble_is_measured_apart():
+    members = [PARAMS, PARAMS | {"b": np.zeros(8, "f4"), "w": 3 * PARAMS["w"]}]
+    stacked = jax.tree.map(lambda *x: np.stack(x), *members)
+    scalars = cbopt.probe(jax.vmap(mlp(jax.nn.relu), (0, None)), stacked, X).scalars()
+    for index, p in enumerate(members):
+        expected = by_hand(jax.nn.relu(X @ p["w"] + p["b"]), p["w"])
+        assert_measures(scalars, {f"w[{index}]/{key}": x for key, x in expected.items()})
+
+
+def test_scanned_layers_and_the_residual_stream():
+    params = {
+        "in": normal(6, 5),
+        "up": normal(3, 5, 8),
+        "down": normal(3, 8, 5),
+        "out": normal(5, 2),
+    }
+
+    def model(p, x):
+        def block(x, w):
+            return x + jax.nn.relu(x @ w[0]) @ w[1], None
+
+        return jax.lax.scan(block, x @ p["in"], (p["up"], p["down"]))[0] @ p["out"]
+
+    health, x = cbopt.probe(model, params, X), X @ params["in"]
+    for layer in range(3):
+        h = np.maximum(x @ params["up"][layer], 0)
+        assert_measures(
+            {k: v[layer] for k, v in health.layers["up"].items()}, by_hand(h, params["up"][layer])
+        )
+        x = x + h @ params["down"][layer]
+    assert_measures(health.layers["in"], by_hand(x, params["in"]))
+    assert list(health.layers) == ["down", "in", "out", "up"]
+    assert "rank" in health.layers["down"] and list(health.layers["out"]) == ["weight_size"]
+
+
+def test_a_series_from_scan_logs_prints_and_plots():
+    model = mlp(jax.nn.relu)
+
+    def at(scale):
+        grown = PARAMS | {"w": scale * PARAMS["w"], "b": PARAMS["b"] - 20 * (scale - 1)}
+        return cbopt.probe(model, grown, X, earlier=PARAMS)
+
+    series = jax.lax.map(at, jnp.array([1.0, 4.0]))
+    np.testing.assert_allclose(series.scalars()["w/weight_growth"], [1, 4], rtol=1e-5)
+    assert series.losing_plasticity and "4.00×" in repr(series) and "plastic" in series.verdict
+    assert "<td>4.00×</td>" in series._repr_html_()
+    dead = series.plot(steps=[0, 100]).axes[1].lines[0]
+    assert (list(dead.get_xdata()), list(dead.get_ydata())) == ([0, 100], [3 / 8, 1])
+    assert [bar.get_width() for bar in series._series()[0].plot().axes[1].patches] == [3 / 8]
+
+
+def test_the_direct_test_tells_a_dead_network_from_a_fresh_one():
+    fresh = {"w": normal(6, 256), "b": np.zeros(256, "f4"), "out": normal(256, 1)}
+    dead = cbopt.probe(mlp(jax.nn.relu), fresh | {"b": fresh["b"] - 99}, X, fresh=fresh)
+    assert dead.refit["unfitted"] == pytest.approx(1) and dead.refit["unfitted_fresh"] < 0.6
+    assert dead.losing_plasticity
+    assert not cbopt.probe(mlp(jax.nn.relu), fresh, X, fresh=fresh, earlier=fresh).losing_plasticity
+
+
+def test_memory_does_not_grow_with_the_batch():
+    def temporaries(examples):
+        shapes = {"w": (64, 4096), "b": (4096,), "out": (4096, 2)}
+        params = {path: jax.ShapeDtypeStruct(shape, "f4") for path, shape in shapes.items()}
+        program = jax.jit(lambda p, x: cbopt.probe(mlp(jax.nn.relu), p, x))
+        lowered = program.lower(params, jax.ShapeDtypeStruct((examples, 64), "f4"))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(1 << 18) < 1.1 * temporaries(1 << 12) < 2**28
+
+
+def test_model_libraries_and_a_folded_table():
+    rngs = nnx.Rngs(0)
+    norm = nnx.BatchNorm(8, rngs=rngs)
+    in_nnx = nnx.Sequential(
+        nnx.Linear(6, 8, rngs=rngs), norm, nnx.relu, nnx.Linear(8, 2, rngs=rngs)
+    )
+    assert cbopt.probe(lambda m, x: m(x), in_nnx, X).layers["layers/0/kernel"]["dead"] == 0
+    assert not norm.mean[...].any()
+    in_equinox = eqx.nn.MLP(6, 2, 8, 1, key=KEY)
+    health = cbopt.probe(lambda m, x: jax.vmap(m)(x), in_equinox, X, earlier=in_equinox)
+    assert health.layers["layers/0/weight"]["rank_kept"] == 1
+    deep = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=30)()
+    table = repr(cbopt.probe(lambda p, x: deep.apply(p, x, None)[0], deep.init(KEY, X, None), X))
+    assert "Dense_0/kernel[{0..29}]" in table and len(table.splitlines()) < 12
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + 0.1 * nn.Dense(6)(nn.gelu(nn.Dense(12)(x))), None
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: cbopt.probe(lambda p, x: x, PARAMS, X), "found no layer"),
+        (lambda: cbopt.probe(PARAMS, mlp(jnp.tanh), X), "takes a function and then"),
+        (lambda: cbopt.probe(mlp(jnp.tanh), PARAMS, X, earlier={"w": X}), "earlier needs an array"),
+        (lambda: cbopt.diagnostics.dormant_share({"h": X}), "one group's.*summary"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
