@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -11,7 +10,7 @@ import optax
 
 import cbopt
 from benchmarks import harness
-from cbopt.demo import network
+from cbopt.suite.networks import MLP
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,9 +28,9 @@ def mlp(width, batch):
         logits, _ = network.apply(params, x)
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
-    key, widths = jax.random.key(0), (784, width, width, width, 10)
+    key, network = jax.random.key(0), MLP((784, width, width, width, 10))
     data = jax.random.uniform(key, (64, batch, 784)), jax.random.randint(key, (64, batch), 0, 10)
-    return functools.partial(network.init, widths=widths), loss, data
+    return network.init, loss, data
 
 
 class Transformer(nn.Module):

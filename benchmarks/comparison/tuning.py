@@ -15,7 +15,7 @@ from cbopt.suite.training import score
 
 FIRST_TUNING_SEED, MOST_RUNGS = 100, 8
 # Seeds for tuning and for the report. These two problems differ most from seed to seed.
-SEEDS = {"ppo": (3, 10), "regression-tanh": (8, 24)}
+SEEDS = {"ppo": (3, 8), "regression-tanh": (8, 16)}
 USUAL_SEEDS = (1, 5)
 
 
