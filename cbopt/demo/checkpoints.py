@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from cbopt.suite.errors import InputError
@@ -25,18 +28,27 @@ def open_checkpoints(folder: Path, settings: Mapping[str, Any]) -> Iterator[ocp.
 
 
 def save(manager: ocp.CheckpointManager, step: int, tree: Any) -> None:
-    manager.save(step, args=ocp.args.StandardSave(tree))
+    # orbax does not notice a changed byte in an array.
+    manager.save(step, args=ocp.args.StandardSave(tree), custom_metadata={"crc": _checksum(tree)})
 
 
 def restore(manager: ocp.CheckpointManager, step: int, target: Any) -> Any:
     try:
-        return manager.restore(step, args=ocp.args.StandardRestore(target))
+        tree = manager.restore(step, args=ocp.args.StandardRestore(target))
+        recorded = manager.metadata(step).custom_metadata  # Version 0.1 recorded none.
+        if recorded and recorded != {"crc": _checksum(tree)}:
+            raise ValueError("its numbers are not those that were saved")
+        return tree
     except Exception as error:  # orbax and tensorstore raise many kinds, the bare one among them
         cause = str(error).partition("\n")[0][:200]
         raise InputError(
             f"{manager.directory / str(step)}: damaged checkpoint ({cause}); remove it to go on "
             "from the one before"
         ) from error
+
+
+def _checksum(tree: Any) -> int:
+    return zlib.crc32(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(tree)))
 
 
 def _claim(folder: Path, settings: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         _run(**options)
     except (InputError, OSError) as error:
         print(f"cbopt: {error}", file=sys.stderr)
+        return 2
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        print("cbopt: out of memory; lower --seeds, --examples or --width", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         hint = " The same command resumes." if options["checkpoint"] else ""
@@ -98,13 +104,23 @@ def _problems() -> str:
     return "\n".join(" ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def _check_writable(*files: Path) -> None:
+    """Before the work, so that a bad path fails early."""
+    for file in files:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        is_new = not os.path.lexists(file)
+        file.open("a").close()
+        if is_new:
+            file.unlink()
+
+
 def _run(problem: str, data: Path | None, out: Path, checkpoint: Path | None, **given: Any) -> None:
     cure = "continual_backprop" if problem in catalogue.PAPER else "plastic"
     labels = given.pop("methods") or ["backprop", cure]
     if len(set(labels)) < len(labels):
         raise InputError("--methods names one method twice")
     loaded = catalogue.load(problem, data, {k: x for k, x in given.items() if x is not None}, _flag)
-    settings = {"problem": problem, "methods": labels} | loaded.settings
+    settings: dict[str, Any] = {"problem": problem, "methods": labels, **loaded.settings}
     trainers = {}
     for label in labels:
         method = methods.parse(label, settings["optimizer"], settings["learning_rate"])
@@ -118,7 +134,7 @@ def _run(problem: str, data: Path | None, out: Path, checkpoint: Path | None, **
     with (
         open_checkpoints(checkpoint, settings) if checkpoint else contextlib.nullcontext() as saves
     ):
-        out.mkdir(parents=True, exist_ok=True)  # before the work, so that a bad path fails early
+        _check_writable(numbers, picture)
         print(f"CPU kernels: {'on' if cbopt.cpu_kernels() else 'off'}", file=sys.stderr)
         curves = compare(loaded, trainers, saves)
     print(f"\n{results.table(loaded, labels, curves)}\n")

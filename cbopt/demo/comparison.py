@@ -40,7 +40,8 @@ def compare(
             if manager is not None and is_due:
                 checkpoints.save(manager, position + 1, {"run": run, "curves": curves})
                 last_save = time.monotonic()
-            metric = f"{loaded.problem.metric} {curves[method, task, :, 0].mean():.2f}"
+            mean = curves[method, task, :, 0].mean()
+            metric = f"{loaded.problem.metric} {mean:.2f}" if np.isfinite(mean) else "diverged"
             line = f"{labels[method]}: task {task + 1}/{tasks}, {metric}"
             bar.set_description_str(line, refresh=False)
             bar.update()

@@ -9,13 +9,14 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import psutil
 
 from cbopt.suite import images, language, regression, vision
 from cbopt.suite.dqn import DQN
 from cbopt.suite.errors import InputError
 from cbopt.suite.ppo import PPO
 from cbopt.suite.problem import Problem
-from cbopt.suite.training import OPTIMIZERS
+from cbopt.suite.training import MEASURES, OPTIMIZERS
 
 
 class Entry(NamedTuple):
@@ -91,6 +92,7 @@ SUITE = {
     ),
 }
 ENTRIES = PAPER | SUITE
+CHOICES = {"optimizer": tuple(OPTIMIZERS), "flip": ("one", "all"), "target": ("code", "paper")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +126,7 @@ def load(
             f"{spell('examples')} ({settings['examples']}) must be a multiple of "
             f"{spell('batch_size')} ({settings['batch_size']})"
         )
-    own = {
+    own: dict[str, Any] = {
         k: settings[k]
         for k in ("examples", "batch_size", "width", "flip", "target")
         if k in settings
@@ -148,10 +150,25 @@ def load(
             )
         settings["data_checksum"] = zlib.crc32(y.tobytes(), zlib.crc32(x.tobytes()))
         own |= {"pixels": x.shape[1], "classes": int(y.max()) + 1}
-    return Loaded(entry.title, entry.make(**own), jax.device_put(arrays), settings)
+    loaded = Loaded(entry.title, entry.make(**own), jax.device_put(arrays), settings)
+    needed, memory = _least_bytes(loaded), psutil.virtual_memory().total
+    if needed > memory:
+        sizes = ", ".join(map(spell, ("seeds", "tasks", "examples", "width")))
+        raise InputError(
+            f"this run needs at least {needed / 1e9:.3g} GB of memory, and the machine has "
+            f"{memory / 1e9:.3g}; lower one of {sizes}"
+        )
+    return loaded
 
 
-CHOICES = {"optimizer": tuple(OPTIMIZERS), "flip": ("one", "all"), "target": ("code", "paper")}
+def _least_bytes(loaded: Loaded) -> int:
+    """A bound from below. The system would kill a larger run without a word."""
+    problem, key = loaded.problem, jax.eval_shape(jax.random.key, 0)
+    params = jax.eval_shape(problem.network.init, key)
+    task = jax.eval_shape(problem.task, loaded.data, key, 0)
+    # The weights before and after a task, and their gradients.
+    numbers = sum(leaf.size for leaf in jax.tree.leaves([params] * 3 + [task]))
+    return 4 * len(loaded.seeds) * (numbers + len(MEASURES) * loaded.settings["tasks"])
 
 
 def _check(problem: str, option: str, value: Any, spelt: str) -> None:

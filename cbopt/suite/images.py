@@ -99,6 +99,8 @@ def _read_idx(path: Path, rank: int) -> np.ndarray:
             f"{path}: {'truncated' if held < claimed else 'too long'}; its header claims "
             f"{claimed} bytes of data and it holds {held}"
         )
+    if not claimed:
+        raise InputError(f"{path}: it holds no images; its header gives the shape {shape}")
     return np.frombuffer(data, np.uint8, offset=header).reshape(shape)
 
 

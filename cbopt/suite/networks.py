@@ -116,7 +116,7 @@ class ConvNet:
 
     def init(self, key: jax.Array) -> list[Layer]:
         channels = max(1, self.width // 4)
-        shapes = [(4, 4, 1, channels), (2, 2, channels, 2 * channels)]
+        shapes: list[tuple[int, ...]] = [(4, 4, 1, channels), (2, 2, channels, 2 * channels)]
         shapes += [(8 * channels, self.width), (self.width, self.classes)]
         keys = jax.random.split(key, 4)
         return [_layer(*each) for each in zip(keys, shapes, (2, 2, 2, 1), strict=True)]

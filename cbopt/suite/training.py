@@ -48,9 +48,10 @@ class Trainer:
         return {"params": params, "state": state}
 
     def advance(self, run: Any, data: Any, index: int) -> tuple[Any, np.ndarray]:
-        """The run, and the task's `MEASURES` for each seed."""
+        """The run, and the task's `MEASURES` for each seed: NaN for one that has diverged."""
         run, metric, x = self._learn(run, data, index)
-        return run, np.column_stack([metric, _probe(self.problem, run["params"], x)])
+        measures = np.column_stack([metric, _probe(self.problem, run["params"], x)])
+        return run, np.where(np.isnan(measures[:, :1]), np.float32("nan"), measures)
 
     def metrics(self, data: Any, tasks: Iterable[int]) -> np.ndarray:
         """The metric alone, for a whole run, indexed by seed and task."""
@@ -67,7 +68,7 @@ class Trainer:
         learner, metric, x = _train(
             self.problem, self.build, dict(self.numbers), Learner(**run), task, method_keys
         )
-        return learner._asdict(), metric, x
+        return learner._asdict(), _unless_diverged(metric, learner.params), x
 
 
 def score(metric: np.ndarray) -> np.ndarray:
@@ -122,6 +123,13 @@ def _train(problem: Problem, build: Build, numbers: Any, *each_seeds: Any) -> An
         return learner, metric, x[:_PROBE_EXAMPLES]
 
     return _over_seeds(problem, train_one, *each_seeds)
+
+
+@jax.jit
+def _unless_diverged(metric: jax.Array, params: PyTree) -> jax.Array:
+    """Weights that are not finite still give an accuracy, which would pass for a result."""
+    is_finite = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in jax.tree.leaves(params)]
+    return jnp.where(jnp.stack(is_finite).all(0), metric, jnp.nan)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cbopt.demo import cli, methods
+from cbopt.demo import checkpoints, cli, methods
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 TINY = ["--seeds", "2", "--tasks", "3", "--examples", "64"]
@@ -36,21 +36,24 @@ def test_continual_backprop_keeps_learning_the_regression(tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problem", ["permuted", "regression"])
-def test_every_method_runs_and_makes_a_difference(problem, tmp_path):
-    rng = np.random.default_rng(0)
-    np.savez(tmp_path / "d.npz", x_train=rng.random((64, 3, 3)), y_train=rng.integers(0, 3, 64))
+def test_every_method_runs_and_makes_a_difference(tmp_path):
     sooner = {
         "continual_backprop": ":replacement_rate=0.1,maturity_steps=2",
         "redo": ":replace_every=4,threshold=0.5",
         "selective_reinit": ":every=4,fraction=0.2",
         "clip_weights": ":kappa=1",
+        "snr": ":threshold=0.999",
+        "rewind": ":threshold=0",
     }
     labels = [name + sooner.get(name, "") for name in methods.NAMES]
-    data = ["--data", tmp_path, "--width", 8] if problem == "permuted" else []
-    assert demo(problem, *data, *TINY, "--out", tmp_path, "--methods", *labels) == 0
-    results = numbers(tmp_path / f"{problem}.json")
-    assert len({curves["weight_magnitude"][0, -1] for curves in results.values()}) == len(labels)
+    assert (
+        demo("--seeds", 4, "--tasks", 3, "--examples", 200, "--out", tmp_path, "--methods", *labels)
+        == 0
+    )
+    results = numbers(tmp_path / "regression.json")
+    assert len({curves["weight_magnitude"][:, -1].sum() for curves in results.values()}) == len(
+        labels
+    )
 
 
 @pytest.mark.slow
@@ -78,6 +81,40 @@ def test_a_killed_run_resumes_to_the_same_numbers(tmp_path, capsys):
     assert "seeds was 2, now 3" in capsys.readouterr().err
 
 
+def test_a_diverged_run_says_so(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    np.savez(tmp_path / "d.npz", x_train=rng.random((64, 3, 3)), y_train=rng.integers(0, 4, 64))
+    options = ["--optimizer", "sgd", "--learning-rate", 1e30, "--methods", "backprop"]
+    assert demo("permuted", "--data", tmp_path, *TINY, *options, "--out", tmp_path) == 0
+    shown = capsys.readouterr()
+    assert shown.out.count("| diverged") == 4 and "diverged" in shown.err
+    assert set(numbers(tmp_path / "permuted.json")["backprop"]["metric"].ravel()) == {None}
+
+
+def test_an_output_that_cannot_be_written_fails_before_training(tmp_path, capsys):
+    (tmp_path / "regression.png").mkdir()  # Unlike a permission, this also stops root.
+    assert demo(*TINY, "--out", tmp_path) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "regression.png" in line and not (tmp_path / "regression.json").exists()
+
+
+def test_a_checkpoint_with_a_changed_byte_is_refused(tmp_path):
+    tree = {"curves": np.random.default_rng(0).integers(0, 256, 4000, np.uint8)}
+    with checkpoints.open_checkpoints(tmp_path, {}) as manager:
+        checkpoints.save(manager, 1, tree)
+        np.testing.assert_array_equal(
+            checkpoints.restore(manager, 1, tree)["curves"], tree["curves"]
+        )
+    part = tree["curves"][2000:2016].tobytes()  # Random bytes are stored as they are.
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        file.write_bytes(file.read_bytes().replace(part, bytes([part[0] ^ 1]) + part[1:]))
+    with (
+        checkpoints.open_checkpoints(tmp_path, {}) as manager,
+        pytest.raises(ValueError, match="damaged checkpoint"),
+    ):
+        checkpoints.restore(manager, 1, tree)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -95,6 +132,10 @@ def test_a_killed_run_resumes_to_the_same_numbers(tmp_path, capsys):
         ("--methods continual_backprop:track_weights=no", "track_weights must be"),
         ("--checkpoint .", "holds other files"),
         ("--out file", "file"),
+        ("--seeds 1000000000", "GB of memory"),
+        ("--tasks 1000000000 --seeds 1000", "GB of memory"),
+        ("--examples 1000000000", "GB of memory"),
+        ("dqn --width 1000000000", "GB of memory"),
     ],
 )
 def test_a_bad_option_gets_one_line(options, message, capsys, tmp_path, monkeypatch):

@@ -65,6 +65,7 @@ def test_files_as_people_have_them(files, source, tmp_path):
             PLAIN | {X_NAME: X[:4] + b"\xff" * 12 + X[16:]},
             f"{X_NAME}: truncated; its header claims",
         ),
+        (PLAIN | {X_NAME: X[:4] + bytes(4) + b"\xff" * 8}, f"{X_NAME}: it holds no images"),
         (PLAIN | {Y_NAME: Y + b"\0"}, f"{Y_NAME}: too long"),
         (PLAIN | {Y_NAME: X}, f"{Y_NAME}: not an IDX file of labels"),
         (PLAIN | {X_NAME: b"<html>Not found</html>"}, f"{X_NAME}: not an IDX file of images"),

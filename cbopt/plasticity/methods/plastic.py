@@ -1,7 +1,6 @@
 """`plastic`: the recommended recipe, with nothing to tune."""
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from cbopt.plasticity.methods.redo import redo
@@ -50,24 +49,10 @@ def plastic(
         rewind(inner),
         units,
         key=key,
-        utility=response,
+        utility="response",
         threshold=0.01,
         replace_every=100,
         sample_every=4,
         utility_decay=0.95,
         initial=initial,
     )
-
-
-def response(gradient: jax.Array, outgoing: jax.Array) -> jax.Array:
-    """How much a unit still responds to its inputs, as a share of its group's mean.
-
-    The gradient of the incoming weights is the activation's slope times the outgoing weights. Over
-    those weights it is small for a dead ReLU and a saturated tanh, but not for a young unit. The
-    divisor is at most the group's mean, so that a unit which carries much is spared.
-    """
-    carried = jnp.minimum(outgoing, outgoing.mean(-1, keepdims=True))
-    slope = jnp.where(carried > 0, gradient / carried, 0)
-    typical = slope.mean(-1, keepdims=True, where=jnp.isfinite(slope))
-    # A group that gets no gradient at all is out of use, like the head of another task.
-    return jnp.where(typical > 1e-30, slope / typical, 1)

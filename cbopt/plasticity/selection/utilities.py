@@ -27,6 +27,20 @@ def _centered(
     return _over(jnp.where(excess > 1e-5 * magnitude, excess, 0) * outgoing, incoming)
 
 
+def _response(gradient: jax.Array, outgoing: jax.Array) -> jax.Array:
+    """How much a unit still responds to its inputs, as a share of its group's mean.
+
+    The gradient of the incoming weights is the activation's slope times the outgoing weights. Over
+    those weights it is small for a dead ReLU and a saturated tanh, but not for a young unit. The
+    divisor is at most the group's mean, so that a unit which carries much is spared.
+    """
+    carried = jnp.minimum(outgoing, outgoing.mean(-1, keepdims=True))
+    slope = jnp.where(carried > 0, gradient / carried, 0)
+    typical = slope.mean(-1, keepdims=True, where=jnp.isfinite(slope))
+    # A group that gets no gradient at all is out of use, like the head of another task.
+    return jnp.where(typical > 1e-30, slope / typical, 1)
+
+
 UTILITIES: dict[str, Callable[..., jax.Array]] = {
     "contribution": lambda magnitude, outgoing: magnitude * outgoing,
     "zero_contribution": lambda deviation, outgoing: deviation * outgoing,
@@ -41,6 +55,7 @@ UTILITIES: dict[str, Callable[..., jax.Array]] = {
     "activation": lambda magnitude: magnitude,
     "gradient": lambda gradient: gradient,
     "outgoing_gradient": lambda outgoing_gradient: outgoing_gradient,
+    "response": _response,
 }
 
 
