@@ -1,13 +1,15 @@
-# Each target makes the virtual environment that it needs. Choose another Python with PYTHON=,
-# and give it an environment of its own with VENV=.
+# Each target installs what it needs into a virtual environment. Choose another Python with
+# PYTHON=, and give it an environment of its own with VENV=.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= test,rl,notebooks,lint
+EXTRAS ?= test,lint
 PINS ?=
-PYTEST = $(VENV)/bin/python -m pytest -n auto --maxprocesses 8
+FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+RUN = $(VENV)/bin/python -m
+PYTEST = $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard cbopt/kernels/*.cc cbopt/kernels/*.h)
 
-.PHONY: demo test slow lint peers asan bench clean
+.PHONY: demo test slow optimised lint peers others asan docs bench compare clean
 
 demo: .venv-demo/installed  ## The demo. Options go in ARGS.
 	.venv-demo/bin/cbopt demo $(ARGS)
@@ -15,32 +17,53 @@ demo: .venv-demo/installed  ## The demo. Options go in ARGS.
 test: $(VENV)/installed  ## The tests, the docstring examples and the manual's code.
 	$(PYTEST) --doctest-modules cbopt tests
 
-slow: $(VENV)/installed  ## Long checks, installs and notebooks. TESTS picks some files.
+slow: $(VENV)/installed  ## Long checks and installs. TESTS picks some files.
 	$(PYTEST) -m slow $(TESTS)
 
-lint: $(VENV)/installed
-	$(VENV)/bin/ruff check .
-	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy cbopt
+optimised: $(VENV)/installed  ## Under XLA's optimiser, as users run.
+	$(PYTEST) --optimised tests/kernels tests/plasticity/test_contract.py tests/plasticity/test_nests.py
+	$(PYTEST) --optimised -m optimised
 
-peers: .venv-peers/installed  ## Comparisons with torch.
-	.venv-peers/bin/python -m pytest -n auto --maxprocesses 8 -m peers
+lint: $(VENV)/installed
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy cbopt
+
+peers: $(VENV)/with-peers  ## Comparisons with torch.
+	$(PYTEST) -m peers
+
+others: $(VENV)/with-models $(VENV)/with-rl  ## Other people's models and trainers.
+	$(PYTEST) -m others
 
 asan: $(VENV)/installed  ## The kernel tests under AddressSanitizer.
 	sh tests/kernels/asan.sh $(VENV)/bin/python
 
-bench: .venv-peers/installed  ## All timings. Run it on an idle machine.
-	.venv-peers/bin/python -m benchmarks.optimizers
-	.venv-peers/bin/python -m benchmarks.continual_backprop
-	.venv-peers/bin/python -m benchmarks.find_units
+docs: $(VENV)/with-docs  ## The manual, as a site in build/site. It runs the notebooks.
+	$(RUN) mkdocs build
+
+bench: $(VENV)/with-peers  ## All timings. Run it on an idle machine.
+	$(RUN) benchmarks.optimizers
+	$(RUN) benchmarks.continual_backprop
+	$(RUN) benchmarks.plastic
+	$(RUN) benchmarks.find_units
+
+compare: $(VENV)/installed  ## All methods on all problems, and the probe's verdicts. It resumes.
+	$(RUN) benchmarks.compare_methods --data $(FASHION_MNIST)
+	$(RUN) benchmarks.verdicts --data $(FASHION_MNIST)
 
 clean:
 	rm -rf .venv .venv-* build dist cbopt-results
 
 $(VENV)/installed: REQUIREMENTS = -e ".[$(EXTRAS)]" $(PINS)
 .venv-demo/installed: REQUIREMENTS = -e .
-.venv-peers/installed: REQUIREMENTS = -e ".[test]" torch==2.13.0
 %/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet $(REQUIREMENTS)
+	touch $@
+
+# An extra's requirements alone, since installing the project again would rebuild the kernels.
+$(VENV)/with-%: $(VENV)/installed
+	$(VENV)/bin/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	  print(*project["optional-dependencies"]["$*"], sep="\n")' >$@.txt
+	$(RUN) pip install --quiet -r $@.txt $(PINS)
 	touch $@

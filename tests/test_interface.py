@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cbopt
 import cbopt.linen
+import cbopt.suite
 
 HERE = Path(__file__).resolve().parent
 
@@ -20,7 +21,7 @@ def exported(module):
             yield f"{module.__name__}.{name}", value
 
 
-PUBLIC = dict([*exported(cbopt), *exported(cbopt.linen)])
+PUBLIC = dict([*exported(cbopt), *exported(cbopt.linen), *exported(cbopt.suite)])
 
 
 def describe(name, function):
@@ -39,6 +40,10 @@ def interface():
             methods = ("init", "gradient", "penalty", "updates", "weights", "follow")
             methods = ("move", "reset", "when") if value is cbopt.extend.Step else methods
             yield from (describe(f"{name}.{method}", getattr(value, method)) for method in methods)
+        elif value is cbopt.Health:
+            yield from (describe(f"{name}.{m}", getattr(value, m)) for m in ("scalars", "plot"))
+        elif not callable(value):
+            yield f"{name} = {value}"
         elif value is cbopt.linen.TrainState:
             yield describe(f"{name}.apply_gradients", value.apply_gradients)
         else:
@@ -56,6 +61,6 @@ def test_every_name_is_documented():
 
 
 def test_import_loads_no_optional_library():
-    heavy = "{'equinox', 'flax', 'matplotlib', 'orbax'}"
+    heavy = "{'equinox', 'flax', 'matplotlib', 'orbax', 'psutil', 'tqdm'}"
     code = f"import sys, cbopt; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -1,15 +1,15 @@
-"""The code in the manual, the examples and the notebooks runs."""
+"""The code in the manual and the examples runs. `make docs` runs the notebooks."""
 
-import importlib.util
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -25,36 +25,36 @@ def test_snippets(path, tmp_path, monkeypatch):
     assert "cbopt" in runpy.run_path(str(script), run_name="__main__")
 
 
-@by_name(PAGES)
+@by_name([*PAGES, ROOT / "CHANGELOG.md"])
 def test_links(path):
     targets = re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", SNIPPET.sub("", path.read_text()))
     assert [target for target in targets if not (path.parent / target).exists()] == []
 
 
+SHORT = {
+    "bdh": (pytest.mark.slow, "--steps 3"),
+    "ppo": (pytest.mark.slow, "--steps 3"),
+    "brax_ppo": (pytest.mark.others, "--steps 1000 --env fast"),
+    "rejax_sac": (pytest.mark.others, "--steps 600"),
+    "pretrained": (pytest.mark.others, "--steps 1 --tokens 8 --runs plastic"),
+}
+
+
 @pytest.mark.parametrize(
-    "name",
+    ("name", "options"),
     [
-        pytest.param(path.name, marks=[pytest.mark.slow] * (path.stem in ("bdh", "ppo")))
+        pytest.param(path.name, options, marks=mark, id=path.name)
         for path in sorted(ROOT.glob("examples/*.py"))
+        for mark, options in [SHORT.get(path.stem, ((), "--steps 3"))]
     ],
 )
-def test_examples(name, monkeypatch, capsys):
-    path = ROOT / "examples" / name
-    if "import gymnax" in path.read_text() and not importlib.util.find_spec("gymnax"):
-        pytest.skip("gymnax is not installed; it does not accept the newest JAX")
-    monkeypatch.setattr(sys, "argv", [path.name, "--steps", "3"])
-    runpy.run_path(str(path), run_name="__main__")
+def test_examples(name, options, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, *options.split()])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     shown = capsys.readouterr().out
     assert shown and not re.search(r"\bnan\b", shown)
 
 
-@pytest.mark.slow
-@by_name(sorted(ROOT.glob("notebooks/*.ipynb")))
-def test_notebooks(path, tmp_path):
-    import nbclient
-    import nbformat
-
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.NotebookClient(notebook, timeout=900).execute(cwd=tmp_path)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert any("image/png" in output.get("data", ()) for output in outputs)
+@pytest.mark.others
+def test_other_packages_architectures_are_covered_soundly():
+    subprocess.run([sys.executable, "-m", "benchmarks.third_party"], cwd=ROOT, check=True)

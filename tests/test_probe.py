@@ -32,7 +32,9 @@ def by_hand(h, weight):
 
 
 def assert_measures(found, expected):
-    assert {key: float(found[key]) for key in expected} == pytest.approx(jax.tree.map(float, expected), rel=0.02)
+    assert {key: float(found[key]) for key in expected} == pytest.approx(
+        jax.tree.map(float, expected), rel=0.02
+    )
 
 
 def mlp(activation):

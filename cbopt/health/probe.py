@@ -39,8 +39,8 @@ def probe(
         *args: inputs like those that it is to learn from now. Some hundreds of examples will do.
         earlier: the parameters at an earlier time, usually the start. The verdict then also knows
             how weights and ranks have changed.
-        fresh: a new initialisation. This asks for the direct test: both networks fit the same
-            random targets for 500 steps, on the first 128 examples.
+        fresh: a new initialisation. This asks for the direct test: both networks learn to add the
+            same random numbers to their outputs, for 500 steps on the first 128 examples.
         optimizer: for that test. The default is `optax.adam(1e-3)`.
         threshold: a unit is dormant if its mean |activation| is at most this share of its layer's.
         batch_size: more examples than this are run in pieces, if all of `args` have them on their

@@ -29,11 +29,11 @@ def unfitted(
             y.astype(jnp.float32) for y in predictions(jax.tree.leaves(fn(merge(params), *args)))
         ]
 
-    # Around the network's own mean, so that an offset that it has learnt is no handicap.
+    # Around the network's own outputs, so that what it has learnt so far is no handicap.
     starts = predict(params)
     keys = jax.random.split(jax.random.key(0), len(starts))
     draws = [jax.random.normal(key, y.shape, y.dtype) for key, y in zip(keys, starts, strict=True)]
-    targets = [x + (y.mean(0) if y.ndim else y) for x, y in zip(draws, starts, strict=True)]
+    targets = optax.tree.add(starts, draws)
 
     def loss(params: PyTree) -> jax.Array:
         errors = optax.tree.sub(predict(params), targets)

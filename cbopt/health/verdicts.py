@@ -1,2 +1,4 @@
 def worst_layers(layers): ...
+
+
 WAYS = {}

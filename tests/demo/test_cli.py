@@ -146,7 +146,7 @@ def test_a_bad_option_gets_one_line(options, message, capsys, tmp_path, monkeypa
     assert message in line
 
 
-@pytest.mark.slow
+@pytest.mark.optimised
 def test_continual_backprop_keeps_learning_permuted_fashion_mnist(tmp_path):
     # Rounding differs between CPUs and training magnifies it, so three seeds would be too few.
     assert demo("permuted", "--data", FASHION_MNIST, "--seeds", 6, "--out", tmp_path) == 0

@@ -1,6 +1,5 @@
 """The suite from Python, and the comparison that runs on it."""
 
-
 import numpy as np
 import optax
 import pytest

@@ -47,6 +47,18 @@ METHODS = {
     "redo": cbopt.redo(optax.adam(0.01), UNITS, key=KEY, threshold=0.7, replace_every=4),
     "shrink": cbopt.shrink_and_perturb(cbopt.sgd(0.1), key=KEY, shrink=0.9, noise_std=0.1),
     "reinit": cbopt.selective_reinit(cbopt.adam(0.01), key=KEY, threshold=0.1, every=3),
+    "nest": cbopt.keep_params(
+        cbopt.reset_layers(
+            cbopt.l2_init(eager(cbopt.adam(0.01), UNITS), strength=0.1), "?1", key=KEY, every=5
+        )
+    ),
+    "plastic": cbopt.plastic(cbopt.chain(optax.clip(1.0), cbopt.adam(0.01)), UNITS, key=KEY),
+    "soft": eager(cbopt.trac(cbopt.sgd(0.1)), UNITS, soft=4.0, utility="outgoing_gradient"),
+    "spectrum": cbopt.snr(
+        cbopt.normalize_and_project(cbopt.regularize_spectrum(cbopt.sgd(0.1), key=KEY)),
+        UNITS,
+        key=KEY,
+    ),
 }
 RNG = np.random.default_rng(0)
 GRADS = [noise_like(PARAMS, RNG) for _ in range(8)]
@@ -128,7 +140,7 @@ def in_shard_map(tx, specs, pass_specs=True):
     return step
 
 
-@pytest.mark.parametrize("name", ["default", "options", "redo"])
+@pytest.mark.parametrize("name", ["default", "options", "redo", "shrink", "plastic"])
 def test_split_units_under_shard_map(name):
     tx = METHODS[name]
     step, state = in_shard_map(tx, SPLIT_UNITS), tx.init(PARAMS)
@@ -140,6 +152,12 @@ def test_split_units_need_their_specs():
     step = in_shard_map(method(), SPLIT_UNITS, pass_specs=False)
     with pytest.raises(ValueError, match="param_specs="):
         step(PARAMS, method().init(PARAMS), GRADS[0], HIDDEN[0])
+
+
+def test_a_method_that_needs_whole_tensors_refuses_blocks():
+    tx = METHODS["reinit"]
+    with pytest.raises(ValueError, match=r"selective_reinit needs whole tensors.*jax.jit"):
+        in_shard_map(tx, SPLIT_UNITS)(PARAMS, tx.init(PARAMS), GRADS[0], HIDDEN[0])
 
 
 def data_parallel(tx, merge):
@@ -189,13 +207,17 @@ def test_a_run_of_its_own_on_each_device(each):
 @pytest.mark.parametrize("shapes", [((2, 4), (1, 1)), ((1, 2), (4, 2))])
 def test_resume_on_another_number_of_devices(shapes, tmp_path):
     tx, step = method(), stepper(method())
-    specs = (SPLIT_UNITS, state_specs(tx.init(PARAMS), SPLIT_UNITS))
-    start = jax.device_get((PARAMS, tx.init(PARAMS)))
-    saved = run(step, *place(start, make_mesh(shapes[0]), specs))
+
+    def start(shape):
+        """The manual's target: `init` on parameters that are on their mesh."""
+        params = place(PARAMS, make_mesh(shape), SPLIT_UNITS)
+        return params, tx.init(params)
+
+    saved = run(step, *start(shapes[0]))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", saved)
         checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "run", place(start, make_mesh(shapes[1]), specs))
+        restored = checkpointer.restore(tmp_path / "run", start(shapes[1]))
     chex.assert_trees_all_equal(*jax.device_get((saved, restored)))
     assert len(restored[0]["w1"].sharding.device_set) == np.prod(shapes[1])
     ends = jax.device_get((run(step, *saved), run(step, *restored)))

@@ -39,6 +39,20 @@ def test_bfloat16_resumes_bit_for_bit(name):
 
 
 @each_method
+def test_vmap_over_seeds_equals_separate_runs(name):
+    tx = build(name)
+
+    def run(params):
+        def body(carry, _):
+            return cbopt.step(tx, *carry, params, activations={"h0": HIDDEN * params["b0"]}), None
+
+        return jax.lax.scan(body, (params, tx.init(params)), length=4)[0]
+
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), PARAMS, contract.random_like(PARAMS))
+    contract.assert_close(jax.jit(jax.vmap(run))(stacked), jax.lax.map(run, stacked))
+
+
+@each_method
 def test_nnx(name):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(4, 6, rngs=rngs), nnx.relu, nnx.Linear(6, 3, rngs=rngs))
@@ -72,5 +86,5 @@ def test_tree_map_params_gives_shardings_for_the_state(name):
     mapped = optax.tree_map_params(
         tx, lambda _, spec: spec, state, specs, transform_non_params=lambda _: jax.P()
     )
-    assert mapped.inner_state.mu == mapped.inner_state.nu == specs
+    assert optax.tree.get(mapped, "mu") == optax.tree.get(mapped, "nu") == specs
     assert jax.tree.structure(jax.tree.broadcast(mapped, state)) == jax.tree.structure(state)
