@@ -1,6 +1,7 @@
-"""How long `find_units` takes on a transformer of GPT-2 medium's width, by depth.
+"""How long `find_units` takes on a transformer with the shapes of Llama-7B, by depth.
 
-Run as `python -m benchmarks.find_units`. Only shapes are used, so no weight is allocated.
+Run as `python -m benchmarks.find_units`. Only shapes are used, so no weight is allocated. Times are
+the process's CPU time. Llama-7B has 32 layers.
 """
 
 import argparse
@@ -8,10 +9,18 @@ import time
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 import cbopt
 
-WIDTH, HEADS, VOCABULARY = 1024, 16, 50_257
+WIDTH, HEADS, HIDDEN, VOCABULARY = 4096, 32, 11_008, 32_000
+
+
+def rotary(x):
+    half = x.shape[-1] // 2
+    angles = jnp.arange(x.shape[1])[:, None, None] / 1e4 ** (jnp.arange(half) / half)
+    a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
 
 
 class Transformer(nn.Module):
@@ -19,18 +28,24 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(self, tokens):
-        embed, mask = nn.Embed(VOCABULARY, WIDTH), nn.make_causal_mask(tokens)
-        x = embed(tokens)
+        def dense(width, x):
+            return nn.Dense(width, use_bias=False)(x)
+
+        x = nn.Embed(VOCABULARY, WIDTH)(tokens)
         for _ in range(self.depth):
-            x += nn.MultiHeadDotProductAttention(HEADS)(nn.LayerNorm()(x), mask=mask)
-            x += nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))
-        return embed.attend(nn.LayerNorm()(x))
+            h = nn.RMSNorm()(x)
+            q, k, v = (dense(WIDTH, h).reshape(*tokens.shape, HEADS, -1) for _ in range(3))
+            mixed = jax.nn.dot_product_attention(rotary(q), rotary(k), v, is_causal=True)
+            x += dense(WIDTH, mixed.reshape(x.shape))
+            h = nn.RMSNorm()(x)
+            x += dense(WIDTH, nn.silu(dense(HIDDEN, h)) * dense(HIDDEN, h))
+        return dense(VOCABULARY, nn.RMSNorm()(x))
 
 
 def timed(fn):
-    start = time.perf_counter()
+    start = time.process_time()
     result = fn()
-    return time.perf_counter() - start, result
+    return time.process_time() - start, result
 
 
 def measure(depth, repeats):
@@ -48,7 +63,7 @@ def measure(depth, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depths", type=int, nargs="+", default=[24, 240])
+    parser.add_argument("--depths", type=int, nargs="+", default=[32, 128])
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     print("| layers | groups | find_units, s | of which JAX's tracing, s | per layer, ms |")

@@ -155,7 +155,9 @@ def vit():
 def convolutional(cls, config, not_hidden):
     model = cls(config, input_shape=(1, 32, 32, 3), _do_init=False)
     shapes = model.params_shape_tree
-    stats = jax.tree.map(lambda s: np.ones(s.shape, s.dtype), shapes["batch_stats"])
+    stats = jax.tree.map_with_path(
+        lambda path, s: np.full(s.shape, path[-1].key == "var", s.dtype), shapes["batch_stats"]
+    )
 
     def fn(p, x):  # In training mode: the new batch statistics come second.
         output, state = model(x, params={"params": p, "batch_stats": stats}, train=True)

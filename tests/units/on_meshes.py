@@ -59,6 +59,20 @@ def under_jit(axis_type):
         check(jax.jit(statistics(fn, masked))(*args), MASK)
 
 
+def gathered_experts():
+    def fn(p, x):
+        chosen = (x[:, 0] > x[:, 1]).astype(int)
+        a, b = (p[name].at[chosen].get(out_sharding=P("data")) for name in "ab")
+        return jnp.einsum("tf,tfd->td", jax.nn.relu(jnp.einsum("td,tdf->tf", x, a)), b)
+
+    params, x = jax.tree.map(np.asarray, (PARAMS, X))
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+        args = jax.device_put((params, x), (P(), P("data")))
+        _, stats = jax.jit(cbopt.observe(fn, cbopt.find_units(fn, *args)))(*args)
+    expected = [np.maximum(x[(x[:, 0] > x[:, 1]) == e] @ params["a"][e], 0).sum(0) for e in (0, 1)]
+    np.testing.assert_allclose(stats["a"].sum, expected, rtol=1e-5)
+
+
 def with_shard_map():
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
 
@@ -76,4 +90,5 @@ if __name__ == "__main__":
     UNITS = cbopt.find_units(model, PARAMS, X)
     under_jit(AxisType.Auto)
     under_jit(AxisType.Explicit)
+    gathered_experts()
     with_shard_map()

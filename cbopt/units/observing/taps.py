@@ -90,12 +90,15 @@ def _by_expert(
     """`feature_sums` for each expert, over the examples that it was chosen for."""
     axes = sorted(grids.varying(picks.places) | set(kept))
     places = [axes.index(axis) for axis in axes if axis not in kept]
-    experts = picks.chosen[picks.places.ravel() - 1]
+    chosen = picks.chosen
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # JAX gathers as if the mesh were Auto.
+        chosen = jax.sharding.reshard(chosen, jax.P())
+    experts = jnp.take(chosen, picks.places.ravel() - 1)
 
     def gathered(sums: jax.Array) -> jax.Array:
         rows = jnp.moveaxis(sums, places, range(len(places)))
         rows = rows.reshape(-1, *rows.shape[len(places) :])
-        return jax.ops.segment_sum(replicated(rows), replicated(experts), len(picks.offsets))
+        return jax.ops.segment_sum(replicated(rows), experts, len(picks.offsets))
 
     return jax.tree.map(gathered, feature_sums(h, axes, where))
 
