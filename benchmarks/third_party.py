@@ -21,6 +21,7 @@ from tests.units.checks import entries, prediction, reset_effects, rewritten
 WEIGHT = re.compile(r"/(kernel|weight|weight_[ih]h|w|w_[ih])$")
 SCALE = re.compile(r"/(scale|weight)$")
 LEAST_COVERAGE = 0.95
+TRIES = 6
 
 
 def drawn(shapes, rng):
@@ -53,40 +54,48 @@ def hidden_features(model, params, units):
     return covered, total
 
 
+def leaks(fn, params, x, units, rng):
+    for name, group in units.items():
+        for _ in range(TRIES):  # A draw of which all units are dead shows nothing.
+            leak, unguarded = reset_effects(fn, params, x, group, rng)
+            if leak or unguarded:
+                break
+        if leak or not unguarded:
+            yield f"fresh weights of {name} move the output by {leak}, and by {unguarded} if read"
+
+
 def faults(model, params, units, rng):
     fn, x = jax.jit(model.fn), model.x
     exact = units.without(*units.inexact)
-    for name, group in exact.items():
-        leak, unguarded = reset_effects(fn, params, x, group, rng)
-        if leak or not unguarded:
-            yield f"fresh weights of {name} move the output by {leak}, and by {unguarded} if read"
+    yield from leaks(fn, params, x, exact, rng)
 
     options = {"replacement_rate": 0.5, "maturity_steps": 1, "key": jax.random.key(0)}
     tx = cbopt.continual_backprop(optax.sgd(0.0), exact, **options)
 
     @jax.jit
-    def observe_and_reset(params):
+    def observe_and_reset(params, state):
         output, stats = cbopt.observe(model.fn, units)(params, x)
-        stats_of_exact = {name: stats[name] for name in exact}
-        return (
-            output,
-            stats,
-            cbopt.step(tx, params, tx.init(params), params, activations=stats_of_exact),
-        )
+        activations = {name: stats[name] for name in exact}
+        return output, stats, cbopt.step(tx, params, state, params, activations=activations)
 
-    output, stats, (new, state) = observe_and_reset(params)
+    state, waiting = jax.jit(tx.init)(params), set(exact)
+    for _ in range(TRIES):  # Small groups take turns.
+        output, stats, (new, state) = observe_and_reset(params, state)
+        silenced = params
+        for name, report in cbopt.report(state).items():
+            reset = np.asarray(report.reset)
+            waiting -= {name} if reset.any() else set()
+            silenced = rewritten(silenced, exact[name].outgoing, reset, np.zeros)
+        if change := np.abs(prediction(fn(new, x)) - prediction(fn(silenced, x))).max():
+            yield f"a reset differs from silencing its units by {change}"
+        if not waiting:
+            break
+    yield from (f"no unit of {name} was reset" for name in sorted(waiting))
     if not np.allclose(prediction(output), prediction(fn(params, x)), atol=1e-5):
         yield "observe changes the output"
     for name, sums in stats.items():
         if not (sums.count.all() and sums.abs_sum.any() and np.isfinite(sums).all()):
             yield f"observe saw nothing of {name}"
-    silenced = params
-    for name, report in cbopt.report(state).items():
-        if not report.reset.any():
-            yield f"no unit of {name} was reset"
-        silenced = rewritten(silenced, exact[name].outgoing, np.asarray(report.reset), np.zeros)
-    if change := np.abs(prediction(fn(new, x)) - prediction(fn(silenced, x))).max():
-        yield f"a reset differs from silencing its units by {change}"
 
 
 def main():

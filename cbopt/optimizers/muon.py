@@ -20,6 +20,7 @@ from cbopt._core.validation import (
     FRACTION,
     NONNEGATIVE,
     POSITIVE,
+    Range,
     check,
     check_choice,
     check_flag,
@@ -34,8 +35,7 @@ from cbopt.optimizers.numerics import add_scaled, norm
 from cbopt.optimizers.rule import LeafUpdate, Rule, Scalar, Shape, Slots
 from cbopt.optimizers.sgd import WITH_MOMENTUM
 
-# Keller Jordan's quintic. It trades convergence for speed: singular values end near 1, not at 1.
-_QUINTIC = (3.4445, -4.775, 2.0315)
+_FINITE = Range("finite", lambda _: True)
 
 
 class MuonState(NamedTuple):
@@ -58,6 +58,7 @@ class Coefficients(NamedTuple):
     learning_rate: Scalar
     weight_decay: Scalar | None
     eps: Scalar
+    quintic: tuple[Scalar, Scalar, Scalar]
     sgd: Any
     adamw: Any
 
@@ -70,6 +71,9 @@ def _coefficients(
     dampening: Scalar,
     nesterov: bool,
     eps: Scalar,
+    ns_a: Scalar,
+    ns_b: Scalar,
+    ns_c: Scalar,
     **adamw: Scalar,
 ) -> Coefficients:
     # At a learning rate of -1, SGD's update is its direction.
@@ -79,23 +83,24 @@ def _coefficients(
         learning_rate,
         weight_decay,
         eps,
+        (ns_a, ns_b, ns_c),
         sgd,
         ADAM.coefficients(t, weight_decay=weight_decay, **adamw),
     )
 
 
-def _orthogonalise(x: jax.Array, steps: int | jax.Array, eps: Scalar) -> jax.Array:
+def _orthogonalise(x: jax.Array, steps: int | jax.Array, scalars: Coefficients) -> jax.Array:
     if x.ndim > 2:
-        return jax.vmap(lambda matrix: _orthogonalise(matrix, steps, eps))(x)
+        return jax.vmap(lambda matrix: _orthogonalise(matrix, steps, scalars))(x)
     if x.shape[0] > x.shape[1]:  # The Gram matrix is cheaper on the short side.
-        return _orthogonalise(x.T, steps, eps).T
-    a, b, c = _QUINTIC
+        return _orthogonalise(x.T, steps, scalars).T
+    a, b, c = scalars.quintic
 
     def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
         gram = x @ x.T
         return a * x + (b * gram + c * (gram @ gram)) @ x
 
-    return jax.lax.fori_loop(0, steps, iterate, x / jnp.maximum(norm(x), eps))
+    return jax.lax.fori_loop(0, steps, iterate, x / jnp.maximum(norm(x), scalars.eps))
 
 
 def _update(
@@ -118,9 +123,7 @@ def _update(
         ordered = x.transpose(order)
         sides = (math.prod(x.shape[axis] for axis in side) for side in (rows, columns))
         flat = ordered.reshape(*ordered.shape[: len(matrix.stack)], *sides)
-        return (
-            _orthogonalise(flat, steps, c.eps).reshape(ordered.shape).transpose(np.argsort(order))
-        )
+        return _orthogonalise(flat, steps, c).reshape(ordered.shape).transpose(np.argsort(order))
 
     sharding = jax.typeof(direction).sharding
     if sharding.mesh.explicit_axes:
@@ -161,10 +164,11 @@ def muon(
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
     matrices: Mapping[str, Matrix] | None = None,
+    ns_coefficients: tuple[Scalar, Scalar, Scalar] = (3.4445, -4.775, 2.0315),
 ) -> optax.GradientTransformationExtraArgs:
     """Muon for the matrices, and AdamW for all other parameters.
 
-    The rule, with d the direction of `sgd` and (a, b, c) = (3.4445, −4.775, 2.0315)::
+    The rule, with d the direction of `sgd` and (a, b, c) the `ns_coefficients`::
 
         X = d / max(‖d‖, ε)
         `ns_steps` times:   A = XXᵀ,   X ← aX + (bA + cA²)X
@@ -199,6 +203,8 @@ def muon(
         state_dtype: the dtype that the state is kept in. By default at least float32.
         matrices: the result of `find_matrices`, or a dict from paths to `Matrix`. It takes the
             place of `layout` and `stack_axes`.
+        ns_coefficients: (a, b, c). The default is Keller Jordan's, which trades convergence for
+            speed: singular values end near 1, not at 1.
 
     Example:
         >>> import cbopt, jax.numpy as jnp
@@ -225,6 +231,9 @@ def muon(
     if not is_traced(ns_steps):
         ns_steps = ns_steps.item() if isinstance(ns_steps, jax.Array) else ns_steps
         check_static_int(1, ns_steps=ns_steps)
+    if not isinstance(ns_coefficients, tuple | list) or len(ns_coefficients) != 3:
+        raise ValueError(f"ns_coefficients must be a tuple (a, b, c); got {ns_coefficients!r}.")
+    check(_FINITE, **{f"ns_coefficients[{i}]": x for i, x in enumerate(ns_coefficients)})
     if matrices is not None:
         check_matrices(matrices)
         if (layout, stack_axes) != ("in_out", 0):
@@ -265,6 +274,7 @@ def muon(
         dampening=dampening,
         nesterov=nesterov,
         eps=eps,
+        **dict(zip(("ns_a", "ns_b", "ns_c"), ns_coefficients, strict=True)),
         adamw_learning_rate=adamw_learning_rate,
         adamw_b1=adamw_b1,
         adamw_b2=adamw_b2,

@@ -66,12 +66,12 @@ def test_stacked_layers_step_as_separate_ones(shape):
     assert_close(list(stacked), run(cbopt.muon(0.1), list(x), [list(x)])[0])
 
 
-def newton_schulz(gradient):
+def newton_schulz(gradient, a=3.4445, b=-4.775, c=2.0315):
     """The first step at a learning rate of 1, for an (inputs, outputs) matrix, by its SVD."""
     u, s, v = np.linalg.svd(np.asarray(gradient, np.float64), full_matrices=False)
     s /= np.linalg.norm(s)
     for _ in range(5):
-        s = 3.4445 * s - 4.775 * s**3 + 2.0315 * s**5
+        s = a * s + b * s**3 + c * s**5
     return -(u * s) @ v * max(1, gradient.shape[1] / gradient.shape[0]) ** 0.5
 
 
@@ -119,6 +119,15 @@ def test_matrices_by_hand_in_any_order_of_axes():
             np.testing.assert_allclose(step["w"][:, copy].T, expected, atol=1e-4)
         np.testing.assert_allclose(step["v"], newton_schulz(grads["v"]), atol=1e-4)
         np.testing.assert_allclose(step["u"], -np.sign(grads["u"]), atol=1e-4)
+
+
+def test_other_coefficients():
+    quintic = (1.875, -1.25, 0.375)
+    for step in first_steps(cbopt.muon(1.0, ns_coefficients=quintic), PARAMS["head"]):
+        np.testing.assert_allclose(step, newton_schulz(PARAMS["head"], *quintic), atol=1e-5)
+    for bad in [(1.0, 2.0), 3.0, (1.0, np.nan, 0.0)]:
+        with pytest.raises(ValueError, match=r"ns_coefficients.* must be"):
+            cbopt.muon(1.0, ns_coefficients=bad)
 
 
 def test_tree_map_params_sees_the_momentum_of_matrices():
