@@ -83,7 +83,7 @@ _INNER = (reasons.RESIDUAL, reasons.BESIDE_DATA, reasons.FROZEN_BASE)
 
 def _stacks(groups: Mapping[str, Units]) -> dict[str, set[int]]:
     """Experts that one product computes all at once show only in that their units stay apart."""
-    stacks = collections.defaultdict(set)
+    stacks = collections.defaultdict[str, set[int]](set)
     for units in groups.values():
         for axis in (*units.incoming, *units.outgoing):
             stacks[axis.path].update(axis.stack)
