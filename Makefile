@@ -9,7 +9,7 @@ RUN = $(VENV)/bin/python -m
 PYTEST = $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard cbopt/kernels/*.cc cbopt/kernels/*.h)
 
-.PHONY: demo test slow optimised lint peers others asan docs bench compare clean
+.PHONY: demo test slow optimised lint peers architectures others asan docs bench compare clean
 
 demo: .venv-demo/installed  ## The demo. Options go in ARGS.
 	.venv-demo/bin/cbopt demo $(ARGS)
@@ -32,7 +32,10 @@ lint: $(VENV)/installed
 peers: $(VENV)/with-peers  ## Comparisons with torch.
 	$(PYTEST) -m peers
 
-others: $(VENV)/with-models $(VENV)/with-rl  ## Other people's models and trainers.
+architectures: $(VENV)/with-models  ## find_units on other packages' models.
+	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(RUN) benchmarks.third_party
+
+others: $(VENV)/with-models $(VENV)/with-rl  ## The examples with other people's trainers and weights.
 	$(PYTEST) -m others
 
 asan: $(VENV)/installed  ## The kernel tests under AddressSanitizer.

@@ -22,6 +22,7 @@ from cbopt.health import verdicts
 from cbopt.suite import catalogue
 
 RUNS = (("backprop", 1.0), ("backprop", 0.1), ("l2_init", 1.0))
+WAYS = ("alone", "with earlier", "and fresh")
 LOST, KEPT = 0.10, 0.03
 
 
@@ -72,14 +73,20 @@ def networks(name, data, seeds):
 
 def signs(network):
     """Each candidate measure, such that more is worse."""
-    worst = verdicts.worst_layers(network["layers"])
-    found = {key: value for key, (_, value) in worst.items()}
-    refit = network["refit"]["unfitted"] - network["refit"]["unfitted_fresh"]
-    return found | {
-        "rank_kept": -found["rank_kept"],
-        "saturated outputs": network["output"],
-        "direct test": refit,
+    keys = ("dormant", "dead", "saturated", "rank_kept", "weight_growth")
+    found = {key: verdicts.worst(network["layers"], key, key == "rank_kept")[0] for key in keys}
+    own, fresh = (1 - network["refit"][key] for key in ("unfitted", "unfitted_fresh"))
+    others = {"saturated outputs": network["output"], "direct test": -own / fresh}
+    return found | {"rank_kept": -found["rank_kept"]} | others
+
+
+def verdict(network, way):
+    ratios = ("rank_kept", "weight_growth") if way == "alone" else ()
+    layers = {
+        name: {key: x for key, x in measures.items() if key not in ratios}
+        for name, measures in network["layers"].items()
     }
+    return verdicts.judge(layers, network["refit"] if way == "and fresh" else {}).is_losing
 
 
 def tables(records):
@@ -101,12 +108,12 @@ def tables(records):
     harness.table(title, ["measure", "chance"], rows)
 
     def counts(pairs):
-        for judge in verdicts.WAYS.values():
+        for way in WAYS:
             for flag in (True, False):
-                flags = [judge(n["layers"], n["refit"]) for is_lost, n in pairs if is_lost == flag]
+                flags = [verdict(n, way) for is_lost, n in pairs if is_lost == flag]
                 yield f"{sum(flags)} of {len(flags)}"
 
-    header = [f"{way}: {what}" for way in verdicts.WAYS for what in ("hits", "false alarms")]
+    header = [f"{way}: {what}" for way in WAYS for what in ("hits", "false alarms")]
     rows = [[name, *counts(pairs)] for name, pairs in (labelled | {"all": everything}).items()]
     harness.table("Verdicts", ["problem", *header], rows)
 

@@ -39,6 +39,13 @@ def plastic_adam(learning_rate):
     return cbopt.keep_params(cbopt.plastic(adam(learning_rate), units, key=key))
 
 
+def replicate(tree, devices):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(devices, ("i",)), jax.P("i"))
+    return jax.device_put(jax.tree.map(lambda x: jnp.stack([x] * len(devices)), tree), sharding)
+
+
+jax.device_put_replicated = replicate  # Brax 0.14.2 calls this, and JAX 0.10 has removed it.
+
 # `train` has no argument for the optimizer, so ours stands in for optax.adam while it runs.
 with mock.patch.object(optax, "adam", side_effect=plastic_adam) as built:
     _, _, metrics = train.train(

@@ -25,7 +25,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name, or a folder")
 parser.add_argument("--new", type=Path, help="a UTF-8 text to learn from")
 parser.add_argument("--old", type=Path, default=Path(sysconfig.get_path("stdlib"), "LICENSE.txt"))
-parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--tokens", type=int, default=64, help="in a step")
 parser.add_argument("--runs", nargs="+", choices=["adamw", "plastic"], default=["adamw", "plastic"])
 options = parser.parse_args()
@@ -41,6 +41,8 @@ config = transformers.AutoConfig.from_pretrained(options.model)
 modeling_flax_llama.create_sinusoidal_positions = rotary_table
 model = transformers.FlaxAutoModelForCausalLM.from_pretrained(options.model)
 pretrained = optax.tree.cast(model.params, jnp.float32)
+is_tied = config.model_type == "llama" and config.tie_word_embeddings  # Flax's leaves it out.
+pretrained = {name: x for name, x in pretrained.items() if not (is_tied and name == "lm_head")}
 tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
 
 
@@ -53,6 +55,8 @@ def rows(text):
 
 
 def loss_fn(params, tokens):
+    if is_tied:
+        params = params | {"lm_head": {"kernel": params["model"]["embed_tokens"]["embedding"].T}}
     logits = model(tokens, params=params).logits[:, :-1]
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
@@ -82,9 +86,11 @@ for name in options.runs:
     tx = plastic if name == "plastic" else adamw
     params = jax.tree.map(jnp.copy, pretrained)
     state, worst = jax.jit(tx.init)(params), 0.0
+    if tx is plastic:  # Resets come every 100 steps. Bring them forward, to end on a round.
+        state = state._replace(replace_phase=jnp.int32(-options.steps % 100))
     step = jax.jit(functools.partial(cbopt.step, tx), donate_argnums=(0, 1))
     for index in range(1, options.steps + 1):
-        is_round = tx is plastic and index % 100 == 0
+        is_round = tx is plastic and (options.steps - index) % 100 == 0
         before = losses(params) if is_round else None
         params, state = step(params, state, gradient(params, new[index % len(new)]))
         if is_round:

@@ -23,7 +23,7 @@ class PlasticSAC(rejax.SAC):
         obs, action = jnp.ones((1, *self.obs_space.shape)), jnp.ones((1, *self.action_space.shape))
         units = [
             cbopt.find_units(self.actor.apply, states["actor_ts"].params, obs, rng),
-            cbopt.find_units(self.vmap_critics, states["critic_ts"].params, obs, action),
+            cbopt.find_units(self.vmap_critic, states["critic_ts"].params, obs, action),
         ]
         inner = optax.chain(optax.clip(self.max_grad_norm), optax.adam(self.learning_rate))
         tx = cbopt.plastic(inner, units, key=jax.random.fold_in(rng, 1))

@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -53,8 +52,3 @@ def test_examples(name, options, monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     shown = capsys.readouterr().out
     assert shown and not re.search(r"\bnan\b", shown)
-
-
-@pytest.mark.others
-def test_other_packages_architectures_are_covered_soundly():
-    subprocess.run([sys.executable, "-m", "benchmarks.third_party"], cwd=ROOT, check=True)

@@ -1,4 +1,4 @@
-"""A short run for each type of state. `python -m tests.checkpoints.runs DIR` saves them all.
+"""A short run for each type of state. `python -m tests.checkpoints.runs DIR NAME...` saves some.
 
 Saved folders are never written again: every later version must open them. For a new type of
 state, add a run here and save a new folder beside the others.
@@ -62,10 +62,10 @@ def stepper(tx):
     return jax.jit(step)
 
 
-def save(folder):
+def save(folder, names):
     runs = {}
-    for name, tx in RUNS.items():
-        step, run = stepper(tx), (PARAMS, tx.init(PARAMS))
+    for name in names:
+        step, run = stepper(RUNS[name]), (PARAMS, RUNS[name].init(PARAMS))
         for _ in range(3):
             run = step(*run)
         runs[name] = {"params": run[0], "state": run[1], "next_params": step(*run)[0]}
@@ -76,4 +76,4 @@ def save(folder):
 
 
 if __name__ == "__main__":
-    save(Path(sys.argv[1]).resolve())
+    save(Path(sys.argv[1]).resolve(), sys.argv[2:])
