@@ -15,8 +15,8 @@ from cbopt.suite.training import score
 
 FIRST_TUNING_SEED, MOST_RUNGS = 100, 8
 # Seeds for tuning and for the report. These two problems differ most from seed to seed.
-SEEDS = {"ppo": (3, 8), "regression-tanh": (8, 16)}
-USUAL_SEEDS = (1, 5)
+SEEDS = {"ppo": (4, 8), "regression-tanh": (8, 16)}
+USUAL_SEEDS = (1, 3)
 
 
 class Outcome(NamedTuple):
@@ -72,7 +72,7 @@ class _Runs:
 
     def metric(self, value: float, seeds: Sequence[int]) -> np.ndarray:
         # Always as many seeds at a time, so that one compiled program serves them all.
-        size = 8 if self.loaded.problem.vectorise_seeds else 1
+        size, _ = SEEDS.get(self.settings["problem"], USUAL_SEEDS)
         batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
         return np.concatenate([self._run(value, batch) for batch in batches])
 

@@ -74,7 +74,7 @@ SUITE = {
         "Warm start", vision.WarmStart, "small images", _defaults(6, 48_000, learning_rate=0.003)
     ),
     "ppo": Entry("PPO on a shifting CartPole", PPO, None, _defaults(10, 32_000, 32, seeds=8)),
-    "dqn": Entry("Q-learning on a scrambled Catch", DQN, None, _defaults(16, 400)),
+    "dqn": Entry("Q-learning on a scrambled Catch", DQN, None, _defaults(12, 400)),
     "permuted-vocabulary": Entry(
         "Permuted vocabulary", language.PermutedVocabulary, "text", _defaults(30, 2400, 8, 16)
     ),
@@ -82,7 +82,7 @@ SUITE = {
         "Steady images", vision.Steady, "small images", _defaults(20, 16_000, learning_rate=0.003)
     ),
     "steady-text": Entry(
-        "Steady text", language.SteadyText, "text", _defaults(16, 4000, 8, 16, learning_rate=0.003)
+        "Steady text", language.SteadyText, "text", _defaults(10, 4000, 8, 16, learning_rate=0.003)
     ),
     "related-tasks": Entry(
         "Related tasks",

@@ -29,6 +29,7 @@ class PPO(Problem):
     width: int
 
     metric = "return"
+    vectorise_seeds = True
     CARTS, HORIZON, EPOCHS = 2, 400, 5
     DISCOUNT, TRACE, CLIP, ENTROPY, REWARD = 0.99, 0.95, 0.2, 0.01, 0.1
 
