@@ -146,7 +146,7 @@ def test_model_libraries_and_a_folded_table():
     assert health.layers["layers/0/weight"]["rank_kept"] == 1
     deep = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=30)()
     table = repr(cbopt.probe(lambda p, x: deep.apply(p, x, None)[0], deep.init(KEY, X, None), X))
-    assert "Dense_0/kernel[{0..29}]" in table and len(table.splitlines()) < 12
+    assert "Dense_0/kernel[{0..29}]" in table and len(table.splitlines()) < 14
 
 
 class Block(nn.Module):

@@ -8,6 +8,8 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from cbopt.health.verdicts import SIGNS
+
 _SHARES = {"dormant": "dormant units", "dead": "dead units", "saturated": "saturated"}
 _TITLES = _SHARES | {"rank": "effective rank", "weight_size": "weight size", "size": "output size"}
 _MOST_NAMES = 12
@@ -39,6 +41,8 @@ def plot(series: Sequence[Probe], steps: Sequence[float] | None) -> Figure:
         limit(*((-0.02 * is_series, 1.02) if key in _SHARES else (0, None)))
         if key in _SHARES:
             axis.set_major_formatter(PercentFormatter(1))
+        if key in SIGNS:  # Beyond it, the verdict changes.
+            (axes.axhline if is_series else axes.axvline)(SIGNS[key].limit, c="grey", ls=":", lw=1)
         axes.set_title(title, fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
         if is_series:

@@ -25,10 +25,14 @@ _COLUMNS = {
     "dead": ("dead", "{:.0%}", np.max),
     "saturated": ("saturated", "{:.0%}", np.max),
     "rank": ("rank", "{:.1f}", np.min),
-    "rank_kept": ("of earlier", "{:.2f}×", np.min),
+    "rank_kept": ("rank kept", "{:.2f}×", np.min),
     "weight_size": ("weight size", "{:.3g}", np.max),
-    "weight_growth": ("of earlier", "{:.2f}×", np.max),
+    "weight_growth": ("growth", "{:.2f}×", np.max),
 }
+_KEY = (
+    "Dormant units are far less active than their layer, and dead ones always zero. The rank is "
+    "that of all the features which the next layer reads. Sizes are root mean squares."
+)
 
 
 class Row(NamedTuple):
@@ -92,6 +96,8 @@ class Health:
         """
         from cbopt.health.plots import plot  # Importing cbopt does not import matplotlib.
 
+        if not all(isinstance(health, Health) for health in (self, *later)):
+            raise ValueError("Pass the probes one by one, as in cbopt.Health.plot(*probes).")
         series = [probe for health in (self, *later) for probe in health._series()]
         if any(probe._rows != self._rows for probe in series):
             raise ValueError("These probes are of different models, so they form no series.")
@@ -166,4 +172,4 @@ class Health:
             f"{name}: size {y['size']:.3g}, saturated on {y['saturated']:.0%} of the examples."
             for name, y in self.outputs.items()
         ]
-        return rows, [*notes, self.verdict]
+        return rows, [_KEY, *notes, self.verdict]

@@ -58,8 +58,14 @@ def judge(layers: Layers, refit: Mapping[str, float]) -> Verdict:
             "rate, or cbopt.plastic around the optimizer from the start of training.",
         )
     has_earlier = any("weight_growth" in measures for measures in layers.values())
-    hint = "" if has_earlier else " Pass earlier= to see how ranks and weights have changed."
+    hint = "" if has_earlier else " Give probe earlier=start_params to see what has changed."
     hint = (
-        f"{hint} Pass fresh= for a direct test." if not direct else f"{hint} In the test, {direct}."
+        f"{hint} Give probe fresh=new_params for a direct test."
+        if not direct
+        else f"{hint} In the test, {direct}."
     )
-    return Verdict(False, f"No sign of lost plasticity, though a mild loss often shows none.{hint}")
+    return Verdict(
+        False,
+        "No clear sign of lost plasticity. Healthy networks also have dormant units and growing "
+        f"weights, and these are within the usual range; a mild loss would not show.{hint}",
+    )

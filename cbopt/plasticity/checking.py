@@ -10,10 +10,9 @@ import optax
 from cbopt._core.paths import PyTree
 from cbopt.plasticity import rehearsal
 from cbopt.plasticity.dry_run import Arrays, DryRun, Point
-from cbopt.plasticity.shards import find_shards
-from cbopt.plasticity.spans import entry_mask
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group, Span
+from cbopt.units.observing.marks import span_units
 
 # By then Adam's bias correction no longer hides a missing second moment.
 _WARM_UP_STEPS = 300
@@ -70,7 +69,7 @@ def check(
             "transformation that you train with, and pass the units that it was given, or None."
         )
     # The units to be replaced get no gradient, as dead ones do.
-    cast = _entries(run, [(group, span) for group in groups.values() for span in group.spans])
+    cast = _entries([(group, span) for group in groups.values() for span in group.spans])
     living = {path: np.where(cast.get(path, False), 0, x) for path, x in run.pattern.items()}
     warm = run.warm_up(living, _WARM_UP_STEPS)
     usual = list(_steps(run, run.start, run.pattern))
@@ -86,11 +85,11 @@ def check(
         _check_steps(run, list(_steps(run, reset, run.pattern)), usual, groups)
 
 
-def _entries(run: DryRun, spans: list[tuple[Group, Span]], others: bool = False) -> Arrays:
+def _entries(spans: list[tuple[Group, Span]], others: bool = False) -> Arrays:
     """By path, masks of the entries of the replaced units, or of the `others`."""
-    shards, masks = find_shards(run.gradient), dict[str, np.ndarray]()
+    masks = dict[str, np.ndarray]()
     for group, span in spans:
-        mask = entry_mask(span, rehearsal.cast(group) != others, shards[span.path])
+        mask = np.append(False, rehearsal.cast(group) != others)[span_units(span)]
         masks[span.path] = masks.get(span.path, False) | np.broadcast_to(mask, span.shape)
     return masks
 
@@ -145,12 +144,12 @@ def _check_arrival(
 def _check_gradient(run: DryRun, reset: Point, groups: Mapping[str, Group]) -> None:
     weights, grads = run.weights(reset), run.gradient_at(reset, {})
     # A ReLU unit may be silent on this batch by chance. With the opposite signs it is not.
-    incoming = _entries(run, [(g, span) for g in groups.values() for span in g.incoming])
+    incoming = _entries([(g, span) for g in groups.values() for span in g.incoming])
     flipped = {path: np.where(m, -weights[path], weights[path]) for path, m in incoming.items()}
     other = run.gradient_at(reset, flipped)
     for name, group in groups.items():
         spans = [(group, span) for span in group.outgoing]
-        new, peers = _entries(run, spans), _entries(run, spans, others=True)
+        new, peers = _entries(spans), _entries(spans, others=True)
         if _size(grads, peers) > 0 and _size(grads, new) == _size(other, new) == 0:
             raise ValueError(
                 f"Group {name!r}: a new unit cannot learn, because its outgoing weights get no "
@@ -164,7 +163,7 @@ def _check_memory(run: DryRun, warm: Point, reset: Point, groups: Mapping[str, G
     idle = {path: np.zeros_like(x) for path, x in run.pattern.items()}
     steps, old = list(_steps(run, reset, idle, 3)), run.weights(warm)
     for name, group in groups.items():
-        masks = _entries(run, [(group, span) for span in group.outgoing]).items()
+        masks = _entries([(group, span) for span in group.outgoing]).items()
         before = np.concatenate([old[path][mask] for path, mask in masks])
         drift = np.concatenate([np.sum([s[path] for s in steps], 0)[mask] for path, mask in masks])
         towards = (drift * before)[before != 0] > 0
@@ -181,10 +180,8 @@ def _check_steps(
     """Given gradients of one size, new units step like their peers, or like a new optimizer."""
     for name, group in groups.items():
         for span in group.incoming + group.outgoing:
-            new = _entries(run, [(group, span)])
-            cast = _entries(
-                run, [(g, s) for g in groups.values() for s in g.spans if s.path in new]
-            )
+            new = _entries([(group, span)])
+            cast = _entries([(g, s) for g in groups.values() for s in g.spans if s.path in new])
             own = max(_size(step, new) for step in steps)
             peers = max(_size(step, {span.path: ~cast[span.path]}) for step in steps)
             limit = max(peers, *(_size(step, new) for step in usual))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ import optax
 
 from cbopt._core import stepping, trees
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
-from cbopt._core.storage import widen
 from cbopt.plasticity import rehearsal
 from cbopt.plasticity.nesting import checked_inner
 from cbopt.plasticity.replacement import UnitResetState
@@ -72,6 +71,10 @@ class DryRun:
                 )
             return value
 
+        self._rehearsals = {
+            scene: rehearsal.Rehearsal(scene) for scene in get_args(rehearsal.Scene)
+        }
+        self._advance = jax.jit(self._rehearsed, static_argnums=0)
         self.start = Point(params, self._tx.init(params), {})
         self._value_and_grad = jax.jit(jax.value_and_grad(loss))
         value, self._grads = self._value_and_grad(params)
@@ -100,29 +103,32 @@ class DryRun:
     def rehearse(
         self, scene: rehearsal.Scene, point: Point, grads: Arrays
     ) -> tuple[Point, rehearsal.Rehearsal]:
-        """One step of the optimizer, however many micro-steps that takes."""
-        params, state, tree = point.params, point.state, _filled(self._grads, grads)
-        for _ in range(_MOST_MICRO_STEPS):
-            with rehearsal.rehearse(scene) as done:
-                params, state, updates = self._advance(params, state, tree)
-            if _has_stepped(state):
-                break
-        return Point(params, state, _arrays(updates)), done
+        params, state, updates = self._step(scene, *point[:2], _filled(self._grads, grads))
+        return Point(params, state, _arrays(updates)), self._rehearsals[scene]
 
     def warm_up(self, grads: Arrays, steps: int) -> Point:
         """Fills the moments. The gradient's sign alternates, so that the weights stay put."""
-        advance = jax.jit(self._advance)
         signed = [_filled(self._grads, {p: s * x for p, x in grads.items()}) for s in (1, -1)]
         params, state, _ = self.start
         for index in range(steps):
-            for _ in range(_MOST_MICRO_STEPS):
-                params, state = advance(params, state, signed[index % 2])[:2]
-                if _has_stepped(state):
-                    break
+            params, state = self._step("hold", params, state, signed[index % 2])[:2]
         return Point(params, state, {})
 
-    def _advance(self, params: PyTree, state: optax.OptState, grads: PyTree) -> tuple[Any, ...]:
-        updates, state = self._tx.update(grads, state, params, grad=grads, **self._extra)
+    def _step(
+        self, scene: rehearsal.Scene, params: PyTree, state: optax.OptState, grads: PyTree
+    ) -> tuple[Any, ...]:
+        """One step of the optimizer, however many micro-steps that takes."""
+        for _ in range(_MOST_MICRO_STEPS):
+            params, state, updates = self._advance(scene, params, state, grads)
+            if _has_stepped(state):
+                break
+        return params, state, updates
+
+    def _rehearsed(
+        self, scene: rehearsal.Scene, params: PyTree, state: optax.OptState, grads: PyTree
+    ) -> tuple[Any, ...]:
+        with rehearsal.rehearse(self._rehearsals[scene]):
+            updates, state = self._tx.update(grads, state, params, grad=grads, **self._extra)
         return stepping.apply_updates(params, updates), state, updates
 
 
@@ -142,12 +148,15 @@ def _has_stepped(state: optax.OptState) -> bool:
 
 def _arrays(tree: PyTree) -> Arrays:
     return {
-        p: np.asarray(widen(x)) for p, x in leaves_by_path(tree).items() if trees.is_trainable(x)
+        p: np.asarray(x, np.promote_types(x.dtype, np.float32))
+        for p, x in leaves_by_path(tree).items()
+        if trees.is_trainable(x)
     }
 
 
 def _filled(tree: PyTree, arrays: Arrays) -> PyTree:
     """`tree` with these values, in its own dtypes and places."""
     old = leaves_by_path(tree)
-    new = {p: jnp.zeros_like(old[p]) + x.astype(old[p].dtype) for p, x in arrays.items()}
+    places = {path: old[path].sharding if old[path].committed else None for path in arrays}
+    new = {p: jax.device_put(x.astype(old[p].dtype), places[p]) for p, x in arrays.items()}
     return replace_leaves(tree, new)

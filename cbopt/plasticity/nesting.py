@@ -123,7 +123,7 @@ def split(stages: Sequence[Stage], state: Any) -> list[Any]:
             continue
         if not isinstance(state, stage.state_type):
             raise ValueError(
-                f"{stage.name} needs the state that its own init made, not a "
+                "This method needs the state that its own init made, not a "
                 f"{type(state).__name__}. Restore a checkpoint into tx.init(params) as the "
                 "target. To go on from a plain optimizer's state, use "
                 "tx.init(params)._replace(inner_state=that_state)."

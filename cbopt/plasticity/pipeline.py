@@ -109,7 +109,7 @@ class Nest:
         """The updates if `additive`, or else the new parameters; and the state."""
         if params is None and self.methods:
             raise ValueError(
-                f"{self.methods[0].name} reads the weights, so it needs them: call "
+                "This method reads the weights, so it needs them: call "
                 "tx.update(grads, state, params). If your trainer does not pass them, use "
                 "cbopt.keep_params(tx)."
             )
@@ -198,9 +198,9 @@ class Nest:
             step = dataclasses.replace(step, followers=followers, states=tuple(others))
             step, own = stage.weights(step, states[index])
             states[:] = [*step.states[:index], own, *step.states[index:]]
-        if directions:
+        if directions and directions.scene != "hold":
             edited = (path for path in unedited if step.results[path] is not unedited[path])
-            directions.intended.update({path: step.weight(path) for path in edited})
+            directions.record({path: step.weight(path) for path in edited})
         return step.results
 
 

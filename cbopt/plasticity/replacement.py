@@ -251,7 +251,7 @@ class _Rehearsed(Chooser):
     def choose(
         self, group: Group, record: GroupState, known: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
-        return record, rehearsal.cast(group)
+        return record, jnp.asarray(rehearsal.cast(group))
 
 
 def _counter() -> jax.Array:
