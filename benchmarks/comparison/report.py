@@ -73,11 +73,18 @@ def _markdown(rows: Iterable[Sequence[str]]) -> str:
 
 
 def _scores(columns: Sequence[Column]) -> Iterator[list[str]]:
-    yield ["Method", "Mean rank", *(column.heading for column in columns)]
+    yield ["Method", "Mean rank", "Without controls", *(column.heading for column in columns)]
+    # On the controls most methods tie, and their ranks there are noise.
+    changing = mean_ranks([column for column in columns if column.name not in CONTROLS] or columns)
     for method, rank in mean_ranks(columns).items():
         cells = [column.text(column.scores[method]).replace(" ", "") for column in columns]
         marks = ["**" * (column.best(CONTENDERS) == method) for column in columns]
-        yield [method, f"{rank:.1f}", *(m + c + m for m, c in zip(marks, cells, strict=True))]
+        yield [
+            method,
+            f"{rank:.1f}",
+            f"{changing[method]:.1f}",
+            *(m + c + m for m, c in zip(marks, cells, strict=True)),
+        ]
 
 
 def _aims(columns: Sequence[Column]) -> Iterator[list[str]]:
@@ -131,7 +138,7 @@ def plot(path: Path, columns: Sequence[Column]) -> None:
         axes.set_xlim(plain + column.sign * low, plain + column.sign * 1.05 * reach)
         for row in np.flatnonzero(~(gains >= low)):
             label = "diverged" if np.isnan(means[row]) else f"{means[row]:.{column.digits}f}"
-            axes.annotate(f" {label}", (plain, row), va="center", fontsize=8)
+            axes.annotate(f"  {label}", (plain, row), va="center", fontsize=8)
         kind = " (control)" * (column.name in CONTROLS) + " †" * (column.name in HELD_OUT)
         axes.set_title(column.name + kind, fontsize=11)
         axes.set_xlabel(column.metric, fontsize=9)
