@@ -14,7 +14,7 @@ BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard cbopt/kernels/*.cc cbopt
 demo: .venv-demo/installed  ## The demo. Options go in ARGS.
 	.venv-demo/bin/cbopt demo $(ARGS)
 
-test: $(VENV)/installed  ## The tests, the docstring examples and the manual's code.
+test: $(VENV)/installed  ## The tests, the docstring examples and the README's code.
 	$(PYTEST) --doctest-modules cbopt tests
 
 slow: $(VENV)/installed  ## Long checks and installs. TESTS picks some files.

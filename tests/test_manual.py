@@ -12,11 +12,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SNIPPET = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
-def by_name(paths):
-    return pytest.mark.parametrize("path", list(paths), ids=lambda path: path.name)
+def by_name(paths, is_slow=lambda path: False):
+    cases = [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * is_slow(p)) for p in paths]
+    return pytest.mark.parametrize("path", cases)
 
 
-@by_name(page for page in PAGES if SNIPPET.search(page.read_text()))
+@by_name((p for p in PAGES if SNIPPET.search(p.read_text())), lambda p: p.stem != "README")
 def test_snippets(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "snippets.py"
@@ -31,8 +32,8 @@ def test_links(path):
 
 
 SHORT = {
-    "bdh": (pytest.mark.slow, "--steps 3"),
-    "ppo": (pytest.mark.slow, "--steps 3"),
+    "new_method": ((), ""),
+    "own_optimizer": ((), ""),
     "brax_ppo": (pytest.mark.others, "--steps 1000 --env fast"),
     "rejax_sac": (pytest.mark.others, "--steps 600"),
     "pretrained": (pytest.mark.others, "--steps 1 --tokens 8 --runs plastic"),
@@ -44,7 +45,7 @@ SHORT = {
     [
         pytest.param(path.name, options, marks=mark, id=path.name)
         for path in sorted(ROOT.glob("examples/*.py"))
-        for mark, options in [SHORT.get(path.stem, ((), "--steps 3"))]
+        for mark, options in [SHORT.get(path.stem, (pytest.mark.slow, "--steps 3"))]
     ],
 )
 def test_examples(name, options, monkeypatch, capsys):

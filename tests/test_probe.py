@@ -133,6 +133,7 @@ def test_memory_does_not_grow_with_the_batch():
     assert temporaries(1 << 18) < 1.1 * temporaries(1 << 12) < 2**28
 
 
+@pytest.mark.slow
 def test_model_libraries_and_a_folded_table():
     rngs = nnx.Rngs(0)
     norm = nnx.BatchNorm(8, rngs=rngs)

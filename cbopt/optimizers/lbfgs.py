@@ -331,7 +331,8 @@ def _iterate(
         descends = _dot(at.grad, direction) <= -limits.change
         step = optax.tree.scale(jnp.where(descends, length, 0), direction)
         if state.grad is None:
-            (value, g), spent = jax.value_and_grad(loss)(optax.tree.add(here, step)), 1
+            value, g = jax.value_and_grad(loss)(optax.tree.add(here, step))
+            spent = jnp.int32(1)
         else:
             step, state, spent = _search(step, state, here, at.grad, at.value, loss)
             value, g = state.value, optax.tree.cast_like(leaves_by_path(state.grad), at.grad)

@@ -23,6 +23,7 @@ def numbers(path):
     return {label: {k: np.array(v) for k, v in curves.items()} for label, curves in found.items()}
 
 
+@pytest.mark.optimised
 def test_continual_backprop_keeps_learning_the_regression(tmp_path, capsys):
     assert demo("--seeds", 8, "--tasks", 30, "--out", tmp_path) == 0
     plain, cured = numbers(tmp_path / "regression.json").values()

@@ -32,7 +32,7 @@ def pull_to_start():
     "tx",
     [
         cbopt.l2_init(cbopt.chain(cbp(), optax.scale(0.5)), strength=1e-3),
-        optax.MultiSteps(optax.chain(optax.clip_by_global_norm(1.0), cbp()), 3),
+        pytest.param(optax.MultiSteps(optax.chain(optax.clip(1.0), cbp()), 3), marks=slow),
         pytest.param(cbp(optax.adam(optax.linear_schedule(0.0, 1e-3, 5000))), marks=slow),
         pytest.param(cbopt.keep_params(optax.apply_if_finite(cbp(), 2)), marks=slow),
         pytest.param(cbp(optax.sgd(0.1), moments="keep"), marks=slow),
@@ -71,6 +71,7 @@ def test_spoilt_resets_are_named(tx, message):
         cbopt.check(tx, UNITS, loss, PARAMS, X)
 
 
+@pytest.mark.slow
 def test_methods_without_units_are_checked_too():
     tx = cbopt.reset_layers(ADAM, "w1", key=KEY, at=[10_000])
     cbopt.check(tx, None, loss, PARAMS, X)
@@ -79,6 +80,7 @@ def test_methods_without_units_are_checked_too():
 
 
 @pytest.mark.parametrize("multiplies", [False, True])
+@pytest.mark.slow
 def test_a_unit_that_cannot_learn_is_named_and_the_remedy_works(multiplies):
     params = PARAMS | {"b0": jnp.zeros(8)}
     units = {"h": Units([Axis("w0", 1)], [Axis("w1", 0)], [Axis("b0", 0, multiplies=multiplies)])}

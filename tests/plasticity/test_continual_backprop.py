@@ -62,6 +62,7 @@ def test_agrees_with_numpy_at_every_step(utility, track_weights, moments, route)
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.slow
 def test_outgoing_weights_are_exactly_zero_and_all_else_is_untouched(route, dtype):
     rng, params = np.random.default_rng(0), optax.tree.cast(PARAMS, dtype)
     inner = cbopt.adamw(0.01)
@@ -82,6 +83,7 @@ def test_outgoing_weights_are_exactly_zero_and_all_else_is_untouched(route, dtyp
 
 
 @pytest.mark.parametrize("replace_every", [1, 50])
+@pytest.mark.slow
 def test_long_run_replacements_equal_the_rate(replace_every):
     params, units = mlp((3, 40, 2))
     options = {"replacement_rate": 1e-3, "maturity_steps": 1, "replace_every": replace_every}
@@ -165,6 +167,7 @@ def test_counters_at_their_limit_still_behave():
     chex.assert_tree_all_finite(params)
 
 
+@pytest.mark.slow
 def test_vmap_over_seeds_and_hyperparameters_equals_separate_runs():
     @jax.jit
     def run(seed, rate, decay, maturity):
@@ -191,6 +194,7 @@ def test_vmap_keeps_the_reset_behind_a_condition_and_nothing_calls_the_host():
     assert "callback" not in program
 
 
+@pytest.mark.slow
 def test_training_can_be_differentiated():
     def final_size(learning_rate):
         return optax.tree.norm(train(eager(cbopt.sgd(learning_rate), UNITS), PARAMS, 6)[0])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import chex
 import jax.numpy as jnp
+import pytest
 from flax import serialization
 
 import cbopt
@@ -19,6 +20,7 @@ FILE = Path(recurrent.__file__).parent / "files_1/recurrent.msgpack"
 ADAM = cbopt.adam(0.01)
 
 
+@pytest.mark.slow
 def test_activations_and_rates_that_name_only_the_old_groups_spare_the_new():
     hidden, ends = {"h0": jnp.ones((1, 8))}, []
     for units, options in ((OLD, {}), (NEW, {}), (NEW, {"replacement_rate": {"h0": 0.25}})):

@@ -9,11 +9,13 @@ import pytest
 from scipy import special
 
 import cbopt
-from tests.plasticity.networks import KEY, ROUTES, eager, loss, mlp, noise_like, resets, stepper
+from tests.plasticity.networks import KEY, eager, loss, mlp, noise_like, resets, stepper
 
 PARAMS, UNITS = mlp((4, 6, 3))
 FRESH = noise_like(PARAMS, np.random.default_rng(1), 0.3)
-pytestmark = pytest.mark.parametrize("route", ROUTES)
+pytestmark = pytest.mark.parametrize(
+    "route", ["update", pytest.param("step", marks=pytest.mark.slow)]
+)
 
 
 def wide(tree):

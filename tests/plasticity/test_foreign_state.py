@@ -66,6 +66,7 @@ def test_adam_in_disguise_is_mended_as_adam(name):
     np.testing.assert_allclose(second["w0"], made_typical(old["w0"], 1), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_probe_works_on_large_models_under_micro_steps_and_with_traced_rates():
     params, units = mlp((300, 6, 20_000))
 

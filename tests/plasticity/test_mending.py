@@ -18,9 +18,7 @@ PARAMS, UNITS = mlp((4, 6, 5))
 UNIT = 2
 SILENT = {"h0": jnp.ones((1, 6)).at[0, UNIT].set(0)}
 QUICK = re.compile(
-    r"cbopt\.(adam, amsgrad|adan|adafactor|muon|lbfgs|l2_init)|optax\.(chain|partition|masked|"
-    r"inject_hyperparams|apply_if_finite|amsgrad|sm3|adafactor, factored|"
-    r"contrib\.(muon|schedule_free))"
+    r"cbopt\.(adam, amsgrad|adafactor|lbfgs)|optax\.(chain|partition|contrib\.schedule_free)"
 )
 
 
@@ -154,10 +152,12 @@ def step_sizes_after_reset(inner, moments, noisy):
 
 @pytest.mark.parametrize("adam", [cbopt.adam, optax.adam])
 @pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.slow
 def test_a_late_reset_takes_no_step_larger_than_a_fresh_adams(adam, noisy):
     assert step_sizes_after_reset(adam(1e-3), "typical", noisy) <= 1.02
 
 
+@pytest.mark.slow
 def test_zeroed_moments_overshoot():
     # The peak of (1 - 0.9^t) / sqrt(1 - 0.999^t) is 6.57, and the bias correction leaves 0.991.
     assert step_sizes_after_reset(optax.adam(1e-3), "zero", False) == pytest.approx(6.51, rel=0.01)

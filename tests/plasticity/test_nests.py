@@ -104,6 +104,7 @@ CLIP = optax.clip_by_global_norm(0.1)
         (CLIP, eager(cbopt.adam(0.01), UNITS)),
     ],
 )
+@pytest.mark.slow
 def test_chain_has_the_state_and_result_of_optax(members, route):
     ours, theirs = (
         contract.train(
@@ -121,6 +122,7 @@ def test_chain_keeps_the_tuned_route():
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_members_around_a_reset_act_as_if_they_were_its_inner_optimizer(route):
     front, middle, back = optax.scale_by_adam(), optax.scale(-0.01), optax.ema(0.5)
     chained = train(cbopt.chain(front, eager(middle, UNITS), back), PARAMS, 12, route=route)
@@ -154,6 +156,7 @@ def test_a_reset_that_the_nest_must_see_and_cannot_is_refused(tx, message):
 
 
 @pytest.mark.parametrize("name", ["clip_weights", "selective_reinit"])
+@pytest.mark.slow
 def test_a_hidden_method_that_concerns_no_other_gets_its_activations(name):
     hidden = train(WRAPPERS[name](HIDDEN_CBP), START, 6)
     seen = train(WRAPPERS[name](cbopt.chain(CLIP, CBP)), START, 6)
@@ -180,6 +183,7 @@ COPY_KEEPERS = {
 
 @pytest.mark.parametrize("name", COPY_KEEPERS)
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_a_copy_of_the_weights_does_not_undo_a_move(name, route):
     """On a linear loss, the halving at step 4 shifts all later weights by the same amount."""
     inner = COPY_KEEPERS[name]

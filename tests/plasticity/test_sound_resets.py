@@ -75,6 +75,7 @@ def test_a_score_that_overflows_does_not_condemn_the_rest():
     np.testing.assert_array_equal(new, weights)
 
 
+@pytest.mark.slow
 def test_a_step_that_did_not_happen_reports_no_reset():
     inner = eager(optax.sgd(0.1), UNITS, replacement_rate=0.2, maturity_steps=1)
     skipping = optax.MultiSteps(inner, 1, should_skip_update_fn=optax.skip_not_finite)
@@ -103,6 +104,7 @@ def test_what_cannot_be_spent_builds_no_debt(options, expected):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("lbfgs", [cbopt.lbfgs, optax.lbfgs])
+@pytest.mark.slow
 def test_l2_init_around_a_line_search_finds_the_penalised_minimum(lbfgs, route):
     curvature, target = jnp.array([1.0, 4.0, 0.25]), jnp.array([3.0, -1.0, 2.0])
     loss = lambda x: jnp.sum(curvature * (x - target) ** 2) / 2  # noqa: E731

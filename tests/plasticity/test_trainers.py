@@ -69,6 +69,7 @@ def plastic(learning_rate, units=ACTOR_UNITS):
     return cbopt.plastic(optax.adam(learning_rate), units, key=KEY)
 
 
+@pytest.mark.slow
 def test_plastic_under_inject_hyperparams_and_without_params():
     expected = trained(plastic(0.01), ACTOR_PARAMS).params
     injected = optax.inject_hyperparams(lambda learning_rate: plastic(learning_rate))(0.01)
@@ -88,12 +89,14 @@ def test_keep_params_follows_resets():
     chex.assert_trees_all_equal(state.opt_state.params, state.params)
 
 
+@pytest.mark.slow
 def test_plastic_takes_every_tree_of_an_agent():
     tx = plastic(0.01, [ACTOR_UNITS, CRITIC_UNITS])
     for params in (CRITICS, TEMPERATURE):  # in two steps it has no cause to act
         contract.assert_close(trained(tx, params).params, trained(optax.adam(0.01), params).params)
 
 
+@pytest.mark.slow
 def test_plastic_in_nnx():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.relu, nnx.Linear(4, 2, rngs=rngs))

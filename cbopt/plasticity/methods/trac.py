@@ -56,6 +56,10 @@ def trac(
     since those steps are too small for float32 weights to remember. Where another method resets
     a weight, the fresh value becomes its θ₀.
 
+    Warning:
+        If S ever falls below zero, the rule puts the weights at θ₀. Then Δ and h are zero, and they
+        stay there. Watch `scale` in the state, and start again if it is negative.
+
     Args:
         inner: any optax optimizer.
         mask: the parameters to act on, as for weight decay. The default is all.
