@@ -19,7 +19,7 @@ def clip_by_tensor_norm(max_norm: float | jax.Array) -> optax.GradientTransforma
     Args:
         max_norm: c.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> tx, grads = cbopt.clip_by_tensor_norm(2.5), [jnp.array([3.0, 4.0]), jnp.array([1.0])]
         >>> [x.tolist() for x in tx.update(grads, tx.init(grads))[0]]

@@ -28,7 +28,7 @@ def dead_share(activations: ActivationStats | jax.Array) -> jax.Array:
     Args:
         activations: statistics, or an array with the units last.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> float(cbopt.diagnostics.dead_share(jnp.array([[0.0, 1.0], [0.0, 0.0]])))
         0.5
@@ -42,7 +42,7 @@ def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0
     It is NaN if no example was counted. This is not the dormant fraction of Sokar et al., and it
     reads zero with GELU or swish; `cbopt.probe` gives theirs.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> h = jnp.ones((100, 4)).at[1:, 0].set(0)
         >>> float(cbopt.diagnostics.dormant_share(h))
@@ -69,7 +69,7 @@ def effective_rank(h: jax.Array) -> jax.Array:
         h: uncentred activations with the units last; the other axes count examples. Its rank is
             0 if it is all zero.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> round(float(cbopt.diagnostics.effective_rank(jnp.eye(3))), 3)
         3.0
@@ -82,7 +82,7 @@ def stable_rank(h: jax.Array) -> jax.Array:
 
     This is the paper's measure, not ‖h‖²_F / ‖h‖²₂. `h` is as for `effective_rank`.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> float(cbopt.diagnostics.stable_rank(jnp.diag(jnp.array([5.0, 5.0, 0.01]))))
         2.0
@@ -93,7 +93,7 @@ def stable_rank(h: jax.Array) -> jax.Array:
 def weight_magnitude(params: PyTree) -> jax.Array:
     """The mean |value| over all floating-point entries of `params`, biases included.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> float(cbopt.diagnostics.weight_magnitude([jnp.array([-1.0, 1.0]), jnp.array(4.0)]))
         2.0
@@ -121,7 +121,7 @@ def summary(
         state: an optimizer's state. If it replaces units, it gives `<group>/replacements`,
             `<group>/mean_age` and `<group>/mean_utility`.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> stats = {"hidden": cbopt.activation_stats(jnp.eye(2))}
         >>> sorted(cbopt.diagnostics.summary(params=jnp.ones(2), activations=stats))

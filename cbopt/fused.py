@@ -56,7 +56,7 @@ def adamw_step(
 
     For `cbopt.adamw` at step t, pass step_size = lr·√(1 − β₂ᵗ) / (1 − β₁ᵗ) and eps = ε·√(1 − β₂ᵗ).
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> one, zero = jnp.ones(1), jnp.zeros(1)
         >>> new = cbopt.fused.adamw_step(one, one, zero, zero, 0.1, 0.5, 0.75, 0.0, 0.0, 0.25)
@@ -77,7 +77,7 @@ def multi_tensor_adamw(
 ) -> list[Triple]:
     """`adamw_step` on each `(param, grad, m, v)` of `groups`, with exactly its results.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> groups = [(jnp.ones(n), jnp.ones(n), jnp.zeros(n), jnp.zeros(n)) for n in (1, 2)]
         >>> new = cbopt.fused.multi_tensor_adamw(groups, 0.1, 0.5, 0.75, 0.0, 0.0, 0.25)
@@ -105,7 +105,7 @@ def sgd_step(
         b ← μb + (1 − τ)g,   or g if μ = 0 or `momentum_buf` is None
         θ ← θ − lr·b,        or θ − lr·(g + μb) with `nesterov`
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> new = cbopt.fused.sgd_step(jnp.ones(1), jnp.ones(1), None, 0.25, 0.9, 0.0, 0.0, False)
         >>> [x.item() for x in new]
@@ -133,7 +133,7 @@ def adagrad_step(
 
         g ← g + wd·θ,   s ← s + g²,   θ ← θ − lr·g / (√s + eps)
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> new = cbopt.fused.adagrad_step(jnp.ones(1), jnp.full(1, 2.0), jnp.zeros(1), 0.25, 0, 0)
         >>> [x.item() for x in new]
@@ -165,7 +165,7 @@ def lamb_step(
 
         u = (m / bias_corr1) / (√(v / bias_corr2) + eps) + wd·θ
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> one, zero = jnp.ones(1), jnp.zeros(1)
         >>> new = cbopt.fused.lamb_step(one, one, zero, zero, 0.5, 0.75, 0.0, 0.5, 0.5, 0.25)

@@ -12,7 +12,7 @@ __all__ = ["TrainState"]
 class TrainState(train_state.TrainState):
     """flax's `TrainState`, whose `apply_gradients` also takes `activations`.
 
-    Example:
+    Examples:
         >>> import cbopt, cbopt.linen, jax, jax.numpy as jnp, optax
         >>> params = {"w1": jnp.ones((2, 3)), "w2": jnp.ones((3, 1))}
         >>> units = {"hidden": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}

@@ -23,7 +23,7 @@ def noam(factor: float = 1.0, *, model_size: int = 512, warmup_steps: int = 4000
         model_size: D, the model's width.
         warmup_steps: W, the step with the highest value.
 
-    Example:
+    Examples:
         >>> import cbopt
         >>> float(cbopt.schedules.noam(model_size=16, warmup_steps=4)(3))
         0.125
@@ -51,7 +51,7 @@ def periodic_cosine(init_value: float, decay_steps: int, end_value: float = 0.0)
         decay_steps: T.
         end_value: η₁.
 
-    Example:
+    Examples:
         >>> import cbopt
         >>> schedule = cbopt.schedules.periodic_cosine(1.0, 10)
         >>> [round(float(schedule(count)), 4) for count in (0, 5, 10, 20)]
@@ -80,7 +80,7 @@ def combine(
         *schedules: schedules or numbers, all read at the same count.
         reduction: how their values become one.
 
-    Example:
+    Examples:
         >>> import cbopt, optax
         >>> float(cbopt.schedules.combine(optax.linear_schedule(0.0, 1.0, 10), 0.5)(5))
         0.25
@@ -117,7 +117,7 @@ def lr_coupled(
         group_scale: s, the factor on the learning rate of the units' own parameters.
         power: P.
 
-    Example:
+    Examples:
         >>> import cbopt, optax
         >>> learning_rate = optax.linear_schedule(1.0, 0.0, 100)
         >>> float(cbopt.schedules.lr_coupled(1.0, learning_rate, 1.0, group_scale=0.5)(50))

@@ -26,7 +26,7 @@ class Matrix:
         stack: the axes of independent copies: scanned layers, experts, ensemble members.
         role: "embedding" for a table, "head" for a layer that computes the model's output.
 
-    Example:
+    Examples:
         >>> import cbopt
         >>> query = cbopt.Matrix(inputs=0, outputs=(1, 2))  # features, heads, head width
         >>> query.fans((32, 4, 16))

@@ -56,7 +56,7 @@ def step(
         grads: the gradients. A `None` leaves its parameter alone.
         **extra: passed on as to `tx.update`, such as `activations`.
 
-    Example:
+    Examples:
         >>> import cbopt, optax, jax.numpy as jnp
         >>> tx, params = optax.sgd(0.5), jnp.ones(2)
         >>> params, state = cbopt.step(tx, params, tx.init(params), jnp.ones(2))

@@ -46,7 +46,7 @@ def probe(
         batch_size: more examples than this are run in pieces, if all of `args` have them on their
             first axis. Pass `None` if that axis is not a batch.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp
         >>> params = {"w1": jnp.array([[1.0, -1.0, -1.0, -1.0]]), "w2": jnp.ones((4, 1))}
         >>> model = lambda p, x: jax.nn.relu(x @ p["w1"]) @ p["w2"]

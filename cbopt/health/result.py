@@ -62,7 +62,7 @@ class Health:
         refit: with `fresh`, the share of random targets' variance that is left `unfitted`, and
             `unfitted_fresh`.
 
-    Example:
+    Examples:
         See `cbopt.probe`.
     """
 

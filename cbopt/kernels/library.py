@@ -22,7 +22,7 @@ def cpu_kernels(*, require: bool = False) -> bool:
     Args:
         require: raise a `RuntimeError` that says why, instead of returning False.
 
-    Example:
+    Examples:
         >>> import cbopt
         >>> cbopt.cpu_kernels() in (True, False)
         True

@@ -86,7 +86,7 @@ def adagrad(
         clip: a stateless transformation applied to the gradients first.
         state_dtype: the dtype that the state is kept in. By default at least float32.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> tx, params = cbopt.adagrad(0.1), jnp.array([1.0, -2.0])
         >>> params, state = cbopt.step(tx, params, tx.init(params), jnp.array([0.5, -4.0]))

@@ -125,7 +125,7 @@ def adan(
         clip: a stateless transformation applied to the gradients first.
         state_dtype: the dtype that the state is kept in. By default at least float32.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> tx, params = cbopt.adan(0.1), jnp.array([1.0, -2.0])
         >>> params, state = cbopt.step(tx, params, tx.init(params), jnp.array([0.5, -4.0]))

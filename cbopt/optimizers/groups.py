@@ -34,7 +34,7 @@ def by_path(
             whose `*` also crosses a `/`. A compiled regular expression may match anywhere in the
             path. A tuple of patterns matches what any of them does.
 
-    Example:
+    Examples:
         >>> import cbopt, optax, jax.numpy as jnp
         >>> tx = cbopt.by_path({"*": cbopt.sgd(0.5), "frozen/*": optax.set_to_zero()})
         >>> params = {"frozen": {"w": jnp.ones(())}, "head": {"w": jnp.ones(())}}

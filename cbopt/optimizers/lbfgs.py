@@ -99,7 +99,7 @@ def lbfgs(
         tolerance_change: it stops when the loss or every parameter changes by less, or the slope
             along the next direction is less steep.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp
         >>> loss = lambda x: jnp.sum((x - 3.0) ** 2)
         >>> tx, params = cbopt.lbfgs(), jnp.zeros(2)

@@ -206,7 +206,7 @@ def muon(
         ns_coefficients: (a, b, c). The default is Keller Jordan's, which trades convergence for
             speed: singular values end near 1, not at 1.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> params = {"kernel": jnp.eye(4), "bias": jnp.ones(4), "embedding": jnp.ones((9, 4))}
         >>> state = cbopt.muon(0.02, adamw_learning_rate=3e-4).init(params)

@@ -16,7 +16,7 @@ def chain(*members: optax.GradientTransformation) -> optax.GradientTransformatio
         *members: optax transformations, in the order in which they act. The last one takes its
             tuned route. At most one may be a method that changes weights, or a nest of them.
 
-    Example:
+    Examples:
         >>> import cbopt, optax, jax.numpy as jnp
         >>> tx = cbopt.chain(optax.clip_by_global_norm(1.0), cbopt.sgd(0.5))
         >>> params = jnp.zeros(2)

@@ -43,14 +43,15 @@ def check(
         loss_fn: called as `loss_fn(params, *args, **kwargs)`. It returns the loss, or a tuple that
             starts with it. Pass the loss itself, not the result of `cbopt.observe`.
         params: the parameters, or an Equinox or NNX model.
-        *args, **kwargs: a batch like those in training.
+        *args: a batch like those in training.
+        **kwargs: likewise, by keyword.
 
     Raises:
         ValueError: naming the group, the cause and the remedy, if the reset does not arrive
             intact, a frozen tensor changes, or the new unit cannot learn, is pulled back towards
             the old one, or overshoots.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> params = {"w1": jnp.linspace(-1, 1, 8).reshape(2, 4), "w2": jnp.ones((4, 1))}
         >>> loss = lambda p, x: jnp.mean((jnp.tanh(x @ p["w1"]) @ p["w2"] - 1) ** 2)

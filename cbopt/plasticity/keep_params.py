@@ -33,7 +33,7 @@ def keep_params(inner: optax.GradientTransformation) -> optax.GradientTransforma
     Args:
         inner: any optax transformation.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp, optax
         >>> tx = cbopt.keep_params(optax.add_decayed_weights(0.5))
         >>> tx.update(jnp.zeros(1), tx.init(jnp.array([4.0])))[0].tolist()

@@ -25,7 +25,7 @@ class Method:
             inner optimizer.
         resets: whether `weights` calls `step.reset`, on single `"entries"` or on whole `"units"`.
 
-    Example:
+    Examples:
         See `cbopt.extend.wrap`.
     """
 

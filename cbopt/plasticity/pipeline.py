@@ -35,7 +35,7 @@ def wrap(
         inner: any optax optimizer, or a nest of methods around one.
         method: an instance of a subclass of `Method`.
 
-    Example:
+    Examples:
         >>> import cbopt, optax, typing, jax.numpy as jnp
         >>> class HalveState(typing.NamedTuple):
         ...     inner_state: optax.OptState

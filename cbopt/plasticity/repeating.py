@@ -34,7 +34,7 @@ def repeat_reset(tree: PyTree, params: PyTree, state: PyTree, units: Networks | 
         state: the optimizer's state after the step, or a tree that holds it.
         units: the units that the optimizer was given; `None` for `reset_layers` alone.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> params = target = {"w1": jnp.ones((2, 3)), "w2": jnp.ones((3, 1))}
         >>> units = {"hidden": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}

@@ -38,7 +38,7 @@ def report(state: PyTree) -> dict[str, GroupReport]:
             utilities of the outermost. If it holds several optimizers, each name starts with the
             path of its state.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> params = {"w1": jnp.ones((2, 3)), "w2": jnp.ones((3, 1))}
         >>> units = {"hidden": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}

@@ -53,7 +53,7 @@ class Step:
         grads: the gradients of the loss, without any method's penalty.
         extra: the keywords given to `update` or `cbopt.step`.
 
-    Example:
+    Examples:
         See `cbopt.extend.wrap`.
     """
 

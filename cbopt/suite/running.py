@@ -46,7 +46,7 @@ def run(
         `"weight_magnitude"`; and `"score"`, each seed's mean metric over the second half of the
         tasks. The metric is an error in the regressions, and otherwise higher is better.
 
-    Example:
+    Examples:
         >>> import cbopt.suite
         >>> def decayed(inner, units, key):
         ...     return cbopt.l2_init(inner, strength=1e-3)

@@ -87,7 +87,7 @@ class Units:
             all declared ones, are 1. A dict by group name, as of masks or activations, may leave
             out the later ones, so that programs written before them keep working.
 
-    Example:
+    Examples:
         >>> import cbopt
         >>> hidden = cbopt.Units(
         ...     incoming=[cbopt.Axis("dense0/kernel", -1)],

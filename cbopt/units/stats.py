@@ -51,7 +51,7 @@ def activation_stats(
         size: the number of units. The default is the length of `axis` over `block`.
         stack: the axes of independent copies. They lead in the result, in this order.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> stats = cbopt.activation_stats(jnp.array([[1.0, 0.0], [-3.0, 0.0]]))
         >>> stats.abs_sum.tolist(), stats.active.tolist()

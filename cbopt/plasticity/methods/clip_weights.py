@@ -58,7 +58,7 @@ def clip_weights(
         matrices: from `cbopt.find_matrices`. It says which tensors are weights, and their fan-ins,
             in any layout. Embeddings are then not clipped.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp, optax
         >>> params = {"kernel": jnp.zeros((4, 2)), "bias": jnp.array([-3.0, 0.25])}
         >>> tx = cbopt.clip_weights(optax.sgd(0.0), kappa=1.0)

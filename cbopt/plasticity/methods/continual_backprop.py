@@ -99,7 +99,7 @@ def continual_backprop(
             LucMc/continual-learning, takes 16, with
             `replace_every=1000`, a rate of 1.5e-5 and `utility="gradient"`.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> params = {"w1": jnp.ones((2, 3)), "w2": jnp.ones((3, 1))}
         >>> units = {"hidden": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}

@@ -44,7 +44,7 @@ def l2_init(
         mask: the parameters to act on, as for weight decay. The default is all; the authors
             leave out layer norms.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp, optax
         >>> tx = cbopt.l2_init(optax.sgd(1.0), strength=0.5)
         >>> state = tx.init(jnp.array([1.0]))

@@ -58,7 +58,7 @@ def normalize_and_project(
             matrix, and `mask` should leave out the output layer.
         mask: the parameters to act on, as for weight decay. The default is all.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp, optax
         >>> tx, params = cbopt.normalize_and_project(optax.sgd(1.0)), jnp.array([[5.0, 0.0]])
         >>> cbopt.step(tx, params, tx.init(params), jnp.array([[-1.0, -8.0]]))[0].tolist()

@@ -32,7 +32,7 @@ def plastic(
         key: the random key for fresh weights.
         initial: as in `continual_backprop`. Pass it when `init` gets pretrained weights.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> tx = cbopt.plastic(optax.sgd(0.5), key=jax.random.key(0))
         >>> params = jnp.array([2.0])

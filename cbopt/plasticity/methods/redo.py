@@ -55,7 +55,7 @@ def redo(
         initial: as in `continual_backprop`.
         sample_every: steps between readings of the utility.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> params = {"w1": jnp.ones((2, 3)), "w2": jnp.ones((3, 1))}
         >>> units = {"hidden": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}

@@ -64,7 +64,7 @@ def regularize_spectrum(
             tensor of rank two or more is one matrix, with its outputs last.
         mask: the parameters to act on, as for weight decay. The default is all.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> tx = cbopt.regularize_spectrum(optax.sgd(1.0), key=jax.random.key(0), strength=1 / 24)
         >>> params = jnp.array([[2.0, 0.0]])

@@ -83,7 +83,7 @@ def reset_layers(
             steps keep their size; `"zero"` clears both; `"keep"` neither. `"restart"` starts the
             whole optimizer anew, with its step count and schedules, as the papers do.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> tx = cbopt.reset_layers(optax.sgd(1.0), "head", key=jax.random.key(0), every=1)
         >>> params = {"body": jnp.zeros(1), "head": jnp.zeros(1)}

@@ -92,7 +92,7 @@ def rewind(
         stall_rate: the share of the way back in each step of a stalled tensor. It may be traced.
         mask: the parameters to act on, as for weight decay. The default is all.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp, optax
         >>> tx = cbopt.rewind(optax.sgd(0.0))
         >>> params, state = jnp.array([1.0]), tx.init(jnp.array([0.0]))

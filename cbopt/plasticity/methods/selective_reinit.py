@@ -64,7 +64,7 @@ def selective_reinit(
             The authors' code is `"keep"`.
         mask: the parameters to act on, as for weight decay. The default is all.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> key = jax.random.key(0)
         >>> tx = cbopt.selective_reinit(optax.sgd(0.0), key=key, threshold=0.1, every=1)

@@ -56,7 +56,7 @@ def shrink_and_perturb(
             give them larger ones, less often.
         mask: the parameters to act on, as for weight decay. The default is all.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> key, params = jax.random.key(0), jnp.array([2.0, -4.0])
         >>> tx = cbopt.shrink_and_perturb(optax.sgd(0.1), key=key, shrink=0.5, noise_std=1e-4)

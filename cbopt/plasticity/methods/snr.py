@@ -52,7 +52,7 @@ def snr(
         fresh: as in `continual_backprop`.
         initial: as in `continual_backprop`.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> params = {"w1": jnp.ones((2, 2)), "w2": jnp.ones((2, 1))}
         >>> units = {"hidden": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}

@@ -64,7 +64,7 @@ def trac(
         inner: any optax optimizer.
         mask: the parameters to act on, as for weight decay. The default is all.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> tx, params = cbopt.trac(optax.sgd(0.01)), jnp.zeros(1)
         >>> state, step = tx.init(params), jax.jit(lambda p, s: cbopt.step(tx, p, s, p - 1))

@@ -54,7 +54,7 @@ def register_state(state_type: type, /, **roles: RoleName) -> None:
             `"initial"`: takes what `init` gives. These six are trees like the parameters.
             `"history"`: starts again as a whole. `"shared"`: is left alone.
 
-    Example:
+    Examples:
         >>> import cbopt, typing
         >>> class SignState(typing.NamedTuple):
         ...     step_sizes: dict

@@ -22,8 +22,9 @@ def find_units(fn: Callable[..., Any], params: PyTree, /, *args: Any, **kwargs: 
             and must reach every use of the parameters that matters: all heads, for example.
         params: the tree that the optimizer will get, an Equinox model, or an NNX model, whose
             `nnx.Param`s count.
-        *args, **kwargs: example inputs. Here and in `params`, a `jax.ShapeDtypeStruct` will do for
+        *args: example inputs. Here and in `params`, a `jax.ShapeDtypeStruct` will do for
             an array.
+        **kwargs: likewise, by keyword.
 
     Returns:
         A mapping from names to `Units`. A group's name is the first path, in alphabetical order,
@@ -33,7 +34,7 @@ def find_units(fn: Callable[..., Any], params: PyTree, /, *args: Any, **kwargs: 
     Raises:
         ValueError: if there is no safe group.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp
         >>> params = {"w1": jnp.ones((3, 8)), "b1": jnp.zeros(8), "w2": jnp.ones((8, 2))}
         >>> def model(p, x):

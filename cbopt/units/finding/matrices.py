@@ -26,7 +26,8 @@ def find_matrices(
     Args:
         fn: the model or the loss, as for `find_units`. It is traced, not run.
         params: the tree that the optimizer will get, an Equinox model, or an NNX model.
-        *args, **kwargs: example inputs, or their shapes.
+        *args: example inputs, or their shapes.
+        **kwargs: likewise, by keyword.
 
     Returns:
         A dict from paths to `Matrix`, for the `matrices` argument of `muon` and others.
@@ -34,7 +35,7 @@ def find_matrices(
     Raises:
         ValueError: if there is no matrix.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> params = {"table": jnp.ones((9, 4)), "w": jnp.ones((8, 4)), "out": jnp.ones((8, 2))}
         >>> model = lambda p, tokens: jnp.tanh(p["table"][tokens] @ p["w"].T) @ p["out"]

@@ -47,7 +47,7 @@ class FoundUnits(Mapping[str, Units]):
         coverage: the share of the model's hidden features that are in a group, from 0 to 1. The
             outputs and residual streams do not count.
 
-    Example:
+    Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> params = {name: jnp.ones((4, 4)) for name in "abc"}
         >>> model = lambda p, x: jnp.tanh(jnp.tanh(x @ p["a"]) @ p["b"]) @ p["c"]

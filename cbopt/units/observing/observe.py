@@ -46,7 +46,7 @@ def observe(
         `(output, (aux, stats))`: what `jax.value_and_grad(..., has_aux=True)` expects. `stats` maps
         each group's name to its `ActivationStats`.
 
-    Example:
+    Examples:
         >>> import cbopt, jax, jax.numpy as jnp
         >>> params = {"w1": jnp.array([[1.0, -1.0]]), "w2": jnp.ones((2, 1))}
         >>> def loss(p, x):
