@@ -128,7 +128,8 @@ def draw(
     usual = (0.0, fan_in**-0.5) if is_incoming else (1.0, 0.0) if span.multiplies else None
     source = sources.get(state_key(span.path))
     if span.init is not None:
-        source = shard.local(_initialised(span, span.init, noise.as_key(seed), like.dtype))
+        values = shard.local(_initialised(span, span.init, noise.as_key(seed), like.dtype))
+        source = put(True, values, widen(like))  # sharded like the tensor
     if isinstance(source, Spread):
         if usual:
             is_zero = (source.mean == 0) & (source.std == 0)
