@@ -42,8 +42,9 @@ def keep_params(inner: optax.GradientTransformation) -> optax.GradientTransforma
     inner = checked_inner(inner)
 
     def init(params: PyTree) -> KeepParamsState:
-        copy = params if trees.is_placeholder(params) else jax.tree.map(jnp.array, params)
-        return KeepParamsState(copy, inner.init(params))
+        # orbax cannot save an empty array. Its gradient will stand in for it.
+        copies = {path: jnp.array(x) for path, x in leaves_by_path(params).items() if jnp.size(x)}
+        return KeepParamsState(trees.mirror(params, copies), inner.init(params))
 
     def kept(state: KeepParamsState, params: PyTree, inner_state: Any) -> KeepParamsState:
         leaves = leaves_by_path(params)
@@ -54,7 +55,13 @@ def keep_params(inner: optax.GradientTransformation) -> optax.GradientTransforma
     def update(
         updates: PyTree, state: KeepParamsState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, KeepParamsState]:
-        params = state.params if params is None else params
+        if params is None:
+            params = jax.tree.map(
+                lambda copy, grad: grad if copy is None else copy,
+                state.params,
+                updates,
+                is_leaf=lambda node: node is None,
+            )
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
         return updates, kept(state, stepping.apply_updates(params, updates), inner_state)
 
