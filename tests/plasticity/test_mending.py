@@ -114,8 +114,10 @@ def test_a_new_unit_steps_like_its_peers(name):
 
     if "lbfgs" in name:
         pytest.skip("it has no step size of its own for an entry")
-    sizes = jax.lax.scan(body, (params, tx.init(params)), jnp.arange(1, 322))[1]
-    fresh, own, peers = sizes[:20, 0].max(), sizes[301:, UNIT].max(), sizes[301:, 0].max()
+    # A second run starts anew with the gradients that follow the reset.
+    counts = jnp.stack([jnp.arange(1, 322), jnp.arange(302, 623)])
+    sizes, anew = jax.lax.map(lambda c: jax.lax.scan(body, (params, tx.init(params)), c)[1], counts)
+    fresh, own, peers = anew[:20, 0].max(), sizes[301:, UNIT].max(), sizes[301:, 0].max()
     assert 0 < own <= 1.5 * max(fresh, peers)
 
 
