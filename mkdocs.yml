@@ -1,7 +1,7 @@
 site_name: cbopt
 site_description: A JAX library for networks that must keep learning
 site_dir: build/site
-use_directory_urls: false  # so that the pages also open as files
+use_directory_urls: false  # Pages then open as files too; search needs a server.
 strict: true
 exclude_docs: site/
 validation:
@@ -23,7 +23,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - offline
   - mkdocstrings:
       handlers:
         python:
