@@ -69,7 +69,7 @@ def plot(path: Path, loaded: Loaded, labels: Sequence[str], curves: np.ndarray) 
         ("dead units (%)", 100),
         ("effective rank, last layer", 1),
     )
-    axes_row = figure.subplots(1, 3, width_ratios=(3, 2, 2))
+    axes_row = figure.subplots(1, 3, squeeze=False, width_ratios=(3, 2, 2))[0]
     for measure, (axes, (name, scale)) in enumerate(zip(axes_row, panels, strict=True)):
         for label, curve in zip(labels, curves, strict=True):
             binned = np.stack([curve[tasks_in_bin, :, measure].mean(0) for tasks_in_bin in bins])
