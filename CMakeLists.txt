@@ -47,16 +47,36 @@ target_include_directories(cbopt_kernels SYSTEM PRIVATE "${jaxlib_folder}/includ
 target_link_libraries(cbopt_kernels PRIVATE Threads::Threads)
 target_compile_features(cbopt_kernels PRIVATE cxx_std_17)
 set_target_properties(cbopt_kernels PROPERTIES PREFIX lib SUFFIX .so CXX_VISIBILITY_PRESET hidden)
-# Without errno and traps, square roots and selects vectorise, and every value is still IEEE's.
-# Without contraction, each vector width gives the same bits.
-target_compile_options(cbopt_kernels PRIVATE
-  -Wall -Wextra -fno-math-errno -fno-trapping-math -ffp-contract=off)
 
+# Without errno and traps, square roots and selects vectorise, and every value is still IEEE's.
+# Without contraction, each vector width gives the same bits. -O3 would only take longer to build.
+set(options -Wall -Wextra -fno-math-errno -fno-trapping-math -ffp-contract=off
+  -O2 -ftree-vectorize $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
 if(CBOPT_SANITIZE)
-  target_compile_options(cbopt_kernels PRIVATE
-    -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  list(APPEND options -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_link_options(cbopt_kernels PRIVATE -fsanitize=address,undefined)
 endif()
+target_compile_options(cbopt_kernels PRIVATE ${options})
+
+# The arithmetic, for one instruction set. Narrower ones must come first: of the standard library's
+# inline functions, the linker keeps the first copy.
+function(add_variant name)
+  add_library(${name} OBJECT cbopt/kernels/arithmetic.cc)
+  target_compile_features(${name} PRIVATE cxx_std_17)
+  target_compile_definitions(${name} PRIVATE CBOPT_VARIANT=${name})
+  target_compile_options(${name} PRIVATE ${options} ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+  target_link_libraries(cbopt_kernels PRIVATE ${name})
+endfunction()
+add_variant(baseline)
+# A sanitized build does not vectorise, so its variants would not differ.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CBOPT_SANITIZE)
+  add_variant(avx2 -mavx2)
+  add_variant(avx512 -mavx512f -mavx512bw -mavx512vl -mprefer-vector-width=512)
+  target_compile_definitions(cbopt_kernels PRIVATE CBOPT_X86_VARIANTS)
+endif()
+
 if(CBOPT_IN_PLACE)
   set_target_properties(cbopt_kernels PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/cbopt/kernels")

@@ -17,7 +17,7 @@ import optax
 class Contender:
     """Something to time. `run` does the work once, and returns when it is finished."""
 
-    run: Callable[[], object]
+    run: Callable[..., object]
     compile_seconds: float | None = None
     temp_bytes: int | None = None
 
@@ -56,16 +56,19 @@ def by_update(tx: Any, params: Any, state: Any, grads: Any, **extra: Any) -> Any
 
 
 def jitted(fn: Callable[..., Any], carry: Sequence[Any], *constants: Any) -> Contender:
-    """Compiles `carry = fn(*carry, *constants)`, on a copy of `carry` that it donates."""
+    """Compiles `carry = fn(*carry, *constants)`, on a copy of `carry` that it donates.
+
+    Its `run` may be given other constants.
+    """
     carry = jax.tree.map(jnp.copy, tuple(carry))
     jax.block_until_ready((carry, constants))
     start = time.perf_counter()
     compiled = jax.jit(fn, donate_argnums=range(len(carry))).lower(*carry, *constants).compile()
     seconds = time.perf_counter() - start
 
-    def run() -> None:
+    def run(*others: Any) -> None:
         nonlocal carry
-        carry = jax.block_until_ready(compiled(*carry, *constants))
+        carry = jax.block_until_ready(compiled(*carry, *(others or constants)))
 
     return Contender(run, seconds, getattr(compiled.memory_analysis(), "temp_size_in_bytes", None))
 

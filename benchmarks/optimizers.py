@@ -44,8 +44,8 @@ CASES = {
     "lion": Case(cbopt.lion(RATE, weight_decay=1e-3), optax.lion(RATE), 5),
     "lamb": Case(cbopt.lamb(RATE), optax.lamb(RATE), 7),
     "adafactor": Case(cbopt.adafactor(RATE), optax.adafactor(RATE), 3, ("Adafactor", {})),
-    "adan": Case(cbopt.adan(RATE), optax.adan(RATE)),
-    "rmsprop": Case(cbopt.rmsprop(RATE), optax.rmsprop(RATE)),
+    "adan": Case(cbopt.adan(RATE), optax.adan(RATE), 11),
+    "rmsprop": Case(cbopt.rmsprop(RATE), optax.rmsprop(RATE), 5),
     "muon": Case(cbopt.muon(RATE), optax.contrib.muon(RATE)),
     "lbfgs": Case(
         cbopt.lbfgs(RATE, memory_size=3, linesearch=False),
@@ -76,7 +76,14 @@ def by_update(tx: Any) -> Callable[..., Any]:
     return functools.partial(harness.by_update, tx)
 
 
-def torch_step(name: str, options: dict[str, Any], params: Any, grads: Any) -> Contender | None:
+def torch_step(
+    name: str,
+    options: dict[str, Any],
+    params: Any,
+    grads: Any,
+    clip: float | None = None,
+    half: bool = False,
+) -> Contender | None:
     if importlib.util.find_spec("torch") is None:
         return None
     import torch
@@ -84,12 +91,15 @@ def torch_step(name: str, options: dict[str, Any], params: Any, grads: Any) -> C
     device = "cpu" if jax.default_backend() == "cpu" else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         return None
-    tensors = [torch.tensor(np.asarray(x), device=device) for x in params.values()]
+    place = {"device": device, "dtype": torch.bfloat16 if half else torch.float32}
+    tensors = [torch.tensor(np.asarray(x), **place) for x in params.values()]
     for tensor, grad in zip(tensors, grads.values(), strict=True):
-        tensor.grad = torch.tensor(np.asarray(grad), device=device)
+        tensor.grad = torch.tensor(np.asarray(grad), **place)
     optimizer = getattr(torch.optim, name)(tensors, lr=RATE, **options)
 
     def run() -> None:
+        if clip is not None:
+            torch.nn.utils.clip_grad_norm_(tensors, clip)
         optimizer.step()
         if device == "cuda":
             torch.cuda.synchronize()

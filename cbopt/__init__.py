@@ -11,6 +11,7 @@ from cbopt.optimizers.adafactor import adafactor
 from cbopt.optimizers.adagrad import adagrad
 from cbopt.optimizers.adam import adam, adamw
 from cbopt.optimizers.adan import adan
+from cbopt.optimizers.adoption import adopt_state
 from cbopt.optimizers.groups import by_path
 from cbopt.optimizers.lamb import lamb
 from cbopt.optimizers.lbfgs import lbfgs
@@ -56,6 +57,7 @@ __all__ = [
     "adam",
     "adamw",
     "adan",
+    "adopt_state",
     "by_path",
     "chain",
     "check",

@@ -1,13 +1,17 @@
-"""The gradient clipping that optax lacks. By value or by global norm, use optax's."""
+"""The gradient clipping that optax lacks, and clipping by norms without writing gradients out."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from cbopt import kernels
+from cbopt._core.leaves import Adjustment, Leaf, working_dtype
 from cbopt._core.paths import PyTree
 from cbopt._core.validation import POSITIVE, check
+from cbopt.optimizers.numerics import sqrt
 
 
 def clip_by_tensor_norm(max_norm: float | jax.Array) -> optax.GradientTransformationExtraArgs:
@@ -48,3 +52,36 @@ def clip_by_tensor_norm(max_norm: float | jax.Array) -> optax.GradientTransforma
         return jax.tree.map(clip, updates), state
 
     return optax.GradientTransformationExtraArgs(lambda _: optax.EmptyState(), update)
+
+
+# Every transformation that one of these functions returns has the same code.
+_GLOBAL = optax.clip_by_global_norm(1.0).update.__code__
+_BY_TENSOR = clip_by_tensor_norm(1.0).update.__code__
+
+
+def only_scales(tx: optax.GradientTransformation) -> bool:
+    """Whether `tx` is one of the two clips by norm."""
+    code = getattr(tx.update, "__code__", None)
+    return code is _GLOBAL or code is _BY_TENSOR
+
+
+def as_adjustments(
+    clip: optax.GradientTransformation, leaves: Mapping[str, Leaf]
+) -> dict[str, Adjustment]:
+    """The leaves' adjustments, each followed by its factor from a clip that `only_scales`."""
+
+    def factor(squares: jax.Array) -> jax.Array:
+        # The clip treats a single number as it treats a tree with that norm.
+        norm = sqrt(squares)
+        limit, _ = clip.update(
+            sqrt(jnp.minimum(squares, jnp.finfo(squares.dtype).max / 2)), optax.EmptyState()
+        )
+        return jnp.where(limit >= norm, 1, limit / jnp.where(norm == 0, 1, norm))
+
+    squares = {p: kernels.squared_norm(x.param, x.grad, x.adjustment) for p, x in leaves.items()}
+    if clip.update.__code__ is _BY_TENSOR:
+        factors = {path: jnp.where(jnp.isnan(x), 1, factor(x)) for path, x in squares.items()}
+        return {path: leaves[path].adjustment.scaled(x) for path, x in factors.items()}
+    dtype = working_dtype(squares)
+    shared = factor(jnp.asarray(sum(x.astype(dtype) for x in squares.values())))
+    return {path: leaf.adjustment.scaled(shared) for path, leaf in leaves.items()}

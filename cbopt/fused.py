@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbopt._core.leaves import Leaf, Scalar
 from cbopt._core.validation import (
     DECAY,
     FRACTION,
@@ -26,7 +27,7 @@ from cbopt.optimizers.adam import ADAM
 from cbopt.optimizers.adam import Coefficients as AdamCoefficients
 from cbopt.optimizers.lamb import Coefficients as LAMBCoefficients
 from cbopt.optimizers.lamb import direction
-from cbopt.optimizers.rule import Scalar, leaf_step
+from cbopt.optimizers.rule import Rule, leaf_step
 from cbopt.optimizers.sgd import WITH_MOMENTUM
 from cbopt.optimizers.sgd import Coefficients as SGDCoefficients
 
@@ -120,7 +121,7 @@ def sgd_step(
     weight = 1 - dampening * (momentum > 0) if given else 1.0
     trace = jnp.where(momentum > 0, given[0], 0) if given else jnp.zeros_like(param)
     c = SGDCoefficients(lr, _none_if_zero(wd), momentum, weight, nesterov)
-    param, slots = leaf_step(WITH_MOMENTUM, c, param, grad, {"trace": trace})
+    param, slots = _step(WITH_MOMENTUM, c, param, grad, {"trace": trace})
     return param, slots["trace"]
 
 
@@ -143,7 +144,7 @@ def adagrad_step(
     param, grad, accum = _tensors("adagrad_step", param, grad=grad, accum=accum)
     lr, eps, wd = _scalars(param, lr, eps, wd)
     c = AdaGradCoefficients(lr, _none_if_zero(wd), eps)
-    param, slots = leaf_step(ADAGRAD, c, param, grad, {"sum_of_squares": accum})
+    param, slots = _step(ADAGRAD, c, param, grad, {"sum_of_squares": accum})
     return param, slots["sum_of_squares"]
 
 
@@ -204,9 +205,13 @@ def _adamw(
         c = AdamCoefficients(
             b1, 1 - b1, b2, 1 - b2, size, floor, None, _none_if_zero(shrinkage), False
         )
-        param, slots = leaf_step(ADAM, c, param, grad, {"mu": m, "nu": v})
+        param, slots = _step(ADAM, c, param, grad, {"mu": m, "nu": v})
         results.append((param, slots["mu"], slots["nu"]))
     return results
+
+
+def _step(rule: Rule, coefficients: Any, *tensors: Any) -> tuple[jax.Array, Any]:
+    return leaf_step(rule, coefficients, Leaf(*tensors))[:2]
 
 
 def _tensors(operation: str, param: Any, **others: Any) -> list[jax.Array]:

@@ -1,16 +1,17 @@
-"""A flax `TrainState` that can pass activations. Unlike the rest of cbopt, this imports flax."""
+"""A flax `TrainState` on the tuned route. Unlike the rest of cbopt, this imports flax."""
 
-import functools
 from typing import Any, Self
 
-import optax
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
+
+from cbopt._core import stepping
 
 __all__ = ["TrainState"]
 
 
 class TrainState(train_state.TrainState):
-    """flax's `TrainState`, whose `apply_gradients` also takes `activations`.
+    """flax's `TrainState`, whose `apply_gradients` uses `cbopt.step` and takes `activations`.
 
     Examples:
         >>> import cbopt, cbopt.linen, jax, jax.numpy as jnp, optax
@@ -25,9 +26,13 @@ class TrainState(train_state.TrainState):
 
     def apply_gradients(self, *, grads: Any, activations: Any = None, **kwargs: Any) -> Self:
         """Takes a step. `activations` go to the optimizer; other keywords replace fields."""
-        tx = self.tx
-        if activations is not None:
-            update = functools.partial(tx.update, activations=activations)
-            tx = optax.GradientTransformation(tx.init, update)
-        stepped = train_state.TrainState.apply_gradients(self.replace(tx=tx), grads=grads)
-        return stepped.replace(**{"tx": self.tx, **kwargs})
+        extra = {} if activations is None else {"activations": activations}
+        if OVERWRITE_WITH_GRADIENT in grads:  # fp8's scales, whose gradients are their new values
+            own = self.params["params"], self.opt_state, grads["params"]
+            trained, state = stepping.step(self.tx, *own, **extra)
+            params = {"params": trained, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+        else:
+            params, state = stepping.step(self.tx, self.params, self.opt_state, grads, **extra)
+        return self.replace(
+            **{"step": self.step + 1, "params": params, "opt_state": state, **kwargs}
+        )

@@ -132,7 +132,7 @@ def check_export(tx, params, **extra):
     for route in ROUTES.values():
         export = jax.export.export(stepper(tx, extra, route), platforms=("cuda", "tpu"))
         module = export(params, tx.init(params), params).mlir_module()
-        assert "@cbopt_step" not in module and "@xla_ffi_python" not in module
+        assert "@cbopt_" not in module and "@xla_ffi_python" not in module
 
 
 def check_wrappers(tx, params, **extra):

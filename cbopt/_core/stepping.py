@@ -1,15 +1,30 @@
 """`step`: an update and its application in one call, by a tuned route where there is one."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import optax
 
+from cbopt._core.leaves import Adjustment
 from cbopt._core.meshes import beside
-from cbopt._core.paths import PyTree
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 
 StepFn = Callable[..., tuple[PyTree, optax.OptState]]
+Measured = tuple[PyTree, optax.OptState, dict[str, jax.Array]]
+"""New parameters, the new state, and by path those slopes that the step has found."""
+
+
+class Tuning(NamedTuple):
+    """What cbopt's optimizers offer to the methods around them.
+
+    Attributes:
+        step: `(params, state, grads, adjustments, **extra) -> Measured`.
+        noise_count: from a state, the count that seeds stochastic rounding. None if there is none.
+    """
+
+    step: Callable[..., Measured]
+    noise_count: Callable[[optax.OptState], jax.Array | None]
 
 
 def transformation(
@@ -22,6 +37,46 @@ def transformation(
     return optax.GradientTransformationExtraArgs(
         lambda params: beside(params, init(params)), update
     )
+
+
+def optimizer(
+    init: Callable[[PyTree], optax.OptState], update: Callable[..., Any], tuning: Tuning
+) -> optax.GradientTransformationExtraArgs:
+    """A `transformation` that can also adjust its gradients on the way."""
+
+    def tuned_step(params: PyTree, state: optax.OptState, grads: PyTree, **extra: Any) -> Any:
+        return tuning.step(params, state, grads, {}, **extra)[:2]
+
+    update.cbopt_tuning = (update, tuning)  # type: ignore[attr-defined]
+    return transformation(init, update, tuned_step)
+
+
+def is_tuned(tx: optax.GradientTransformation) -> bool:
+    return getattr(tx.update, "cbopt_tuning", (None,))[0] is tx.update
+
+
+def tuning_of(tx: optax.GradientTransformation) -> Tuning:
+    """That of an `optimizer`. Any other transformation gets its gradients written out."""
+
+    def written_out(
+        params: PyTree, state: Any, grads: PyTree, changes: Any, /, **extra: Any
+    ) -> Measured:
+        return *step(tx, params, state, adjusted(params, grads, changes), **extra), {}
+
+    return tx.update.cbopt_tuning[1] if is_tuned(tx) else Tuning(written_out, lambda _: None)
+
+
+def adjusted(params: PyTree, grads: PyTree, changes: Mapping[str, Adjustment]) -> PyTree:
+    """`grads` with these changes made, each in its own dtype."""
+    if not changes:
+        return grads
+    old, own = leaves_by_path(params), leaves_by_path(grads)
+    new = {
+        path: changes[path].of(old[path], grad).astype(jax.numpy.result_type(grad))
+        for path, grad in own.items()
+        if path in changes
+    }
+    return replace_leaves(grads, new)
 
 
 def apply_updates(params: PyTree, updates: PyTree) -> PyTree:

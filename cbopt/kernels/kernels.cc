@@ -1,104 +1,117 @@
-// The entry point behind XLA's FFI: checks the buffers, and picks a rule and its types.
-//
-// Operands: coefficients, gradient, parameter, slots. Results: parameter, slots.
-#include <cstring>
+// The entry points behind XLA's FFI. They check the buffers, and pick the widest instruction set.
 #include <new>
+#include <optional>
 #include <string>
-#include <string_view>
-#include <vector>
 
-#include "adafactor.h"
-#include "rules.h"
+#include "call.h"
+#include "parallel.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace cbopt {
 namespace {
 
 namespace ffi = xla::ffi;
-
-struct Call {
-  ffi::ThreadPool& pool;
-  ffi::AnyBuffer coefficients, grad, param;
-  std::vector<ffi::AnyBuffer> slots;
-};
+using Buffer = ffi::AnyBuffer;
+using Result = ffi::Result<ffi::AnyBuffer>;
 
 ffi::Error Refuse(const std::string& reason) {
   return ffi::Error::InvalidArgument("cbopt kernel: " + reason +
                                      ". Reinstall cbopt, or set CBOPT_CPU_KERNELS=0.");
 }
 
-// Runs Rule, if each slot has the number of entries that it will touch.
-template <typename Rule, typename L, typename... Shape>
-ffi::Error Run(const Call& call, L leaf, const std::vector<int64_t>& slot_sizes, Shape... shape) {
-  if (call.coefficients.size_bytes() != sizeof(Rule)) return Refuse("wrong number of coefficients");
-  if (call.slots.size() != slot_sizes.size()) return Refuse("wrong number of slots");
-  for (size_t i = 0; i < slot_sizes.size(); ++i) {
-    const ffi::AnyBuffer& slot = call.slots[i];
-    if (slot.element_type() != call.coefficients.element_type() ||
-        static_cast<int64_t>(slot.element_count()) != slot_sizes[i]) {
-      return Refuse("a slot has the wrong size or dtype");
-    }
-    leaf.slots[i] = static_cast<typename decltype(leaf.slots)::value_type>(slot.untyped_data());
+// The buffer, if it holds floats that arithmetic of this width can read.
+std::optional<Tensor> Floats(Buffer buffer, bool is_wide) {
+  Tensor tensor{buffer.untyped_data(), static_cast<int64_t>(buffer.element_count())};
+  const ffi::DataType type = buffer.element_type();
+  if (is_wide ? type != ffi::F64 : type != ffi::F32 && type != ffi::BF16) return std::nullopt;
+  tensor.format = is_wide ? Format::kFloat64 : type == ffi::F32 ? Format::kFloat32 : Format::kBFloat16;
+  return tensor;
+}
+
+bool IsNumber(Buffer buffer, bool is_wide) {
+  return buffer.element_count() == 1 && buffer.element_type() == (is_wide ? ffi::F64 : ffi::F32);
+}
+
+double Read(Buffer number) {
+  if (number.element_type() == ffi::F64) return *number.typed_data<double>();
+  return *number.typed_data<float>();
+}
+
+void Write(Buffer number, double value) {
+  if (number.element_type() == ffi::F64) {
+    *number.typed_data<double>() = value;
+  } else {
+    *number.typed_data<float>() = static_cast<float>(value);
   }
-  Rule rule;
-  std::memcpy(&rule, call.coefficients.untyped_data(), sizeof rule);
-  if (leaf.size > 0) rule.Step(call.pool, leaf, shape...);
-  return ffi::Error::Success();
 }
 
-template <typename Rule, typename L>
-ffi::Error RunUnfactored(const Call& call, L leaf) {
-  return Run<Rule>(call, leaf, std::vector<int64_t>(Rule::kSlots, leaf.size));
+// Fills in all that makes up the gradient. An empty anchor is none.
+const char* TakeGradient(Call& call, Buffer scale, Buffer pull, Buffer grad, Buffer anchor,
+                         Buffer param) {
+  const bool is_wide = grad.element_type() == ffi::F64;
+  const auto g = Floats(grad, is_wide), a = Floats(anchor, is_wide), p = Floats(param, is_wide);
+  if (!g || !a || !p || !IsNumber(scale, is_wide) || !IsNumber(pull, is_wide)) {
+    return "unsupported dtypes";
+  }
+  if (g->size != p->size) return "wrong gradient size";
+  if (a->size != 0 && a->size != p->size) return "wrong anchor size";
+  call.grad = *g, call.anchor = *a, call.param = *p;
+  call.scale = Read(scale), call.pull = Read(pull);
+  const auto axes = param.dimensions();
+  if (axes.size() >= 2) call.rows = axes[axes.size() - 2], call.columns = axes.back();
+  return nullptr;
 }
 
-template <typename T, typename L>
-ffi::Error RunAdafactor(const Call& call, L leaf) {
-  const auto dimensions = call.param.dimensions();
-  const size_t rank = dimensions.size();
-  if (rank < 2) return RunUnfactored<Adafactor<T>>(call, leaf);
-  Matrices shape{1, dimensions[rank - 2], dimensions[rank - 1]};
-  for (size_t axis = 0; axis + 2 < rank; ++axis) shape.count *= dimensions[axis];
-  const std::vector<int64_t> factor_sizes{shape.count * shape.columns, shape.count * shape.rows};
-  return Run<Adafactor<T>>(call, leaf, factor_sizes, shape);
+// Fills in the slots. Codes are followed by their scales.
+const char* TakeSlots(Call& call, const std::vector<Buffer>& buffers) {
+  const bool is_wide = call.grad.format == Format::kFloat64;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    std::optional<Tensor> slot = Floats(buffers[i], is_wide);
+    const ffi::DataType type = buffers[i].element_type();
+    if ((type == ffi::S8 || type == ffi::U8) && !is_wide && i + 1 < buffers.size()) {
+      const Buffer codes = buffers[i], scales = buffers[++i];
+      if (scales.element_type() != ffi::S16 ||
+          scales.element_count() * kBlock != codes.element_count()) {
+        return "the scales do not fit their codes";
+      }
+      slot = Tensor{codes.untyped_data(), static_cast<int64_t>(codes.element_count()),
+                    type == ffi::S8 ? Format::kSignedCodes : Format::kSquareCodes,
+                    scales.typed_data<int16_t>()};
+    }
+    if (!slot) return "a slot has the wrong size or dtype";
+    if (call.slot_count == kMostSlots) return "wrong number of slots";
+    call.slots[call.slot_count++] = *slot;
+  }
+  return nullptr;
 }
 
-template <typename Param, typename Grad, typename T>
-ffi::Error RunNamed(std::string_view kernel, const Call& call) {
-  const Leaf<Param, Grad, T> leaf{static_cast<int64_t>(call.param.element_count()),
-                                  static_cast<Param*>(call.param.untyped_data()),
-                                  static_cast<const Grad*>(call.grad.untyped_data()),
-                                  {}};
-  if (kernel == "momentum") return RunUnfactored<Sgd<T>>(call, leaf);
-  if (kernel == "adagrad") return RunUnfactored<AdaGrad<T>>(call, leaf);
-  if (kernel == "adam") return RunUnfactored<Adam<T, false>>(call, leaf);
-  if (kernel == "amsgrad") return RunUnfactored<Adam<T, true>>(call, leaf);
-  if (kernel == "lion") return RunUnfactored<Lion<T>>(call, leaf);
-  if (kernel == "lamb") return RunUnfactored<Lamb<T>>(call, leaf);
-  if (kernel == "adafactor") return RunAdafactor<T>(call, leaf);
-  return Refuse("there is none named " + std::string(kernel));
+// `vector_bits` is an upper limit.
+ffi::Error RunWidest(const Call& call, [[maybe_unused]] int64_t vector_bits, Sums& sums) try {
+  auto run = baseline::Run;
+#if defined(CBOPT_X86_VARIANTS)
+  if (vector_bits >= 256 && __builtin_cpu_supports("avx2")) run = avx2::Run;
+  if (vector_bits >= 512 && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl")) {
+    run = avx512::Run;
+  }
+#endif
+  const char* refusal = run(call, sums);
+  return refusal ? Refuse(std::string(call.kernel) + ": " + refusal) : ffi::Error::Success();
+} catch (const std::bad_alloc&) {
+  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "cbopt kernel: out of memory.");
 }
 
-ffi::Error RunTyped(std::string_view kernel, const Call& call) {
-  const auto has = [&](ffi::DataType param, ffi::DataType grad, ffi::DataType state) {
-    return call.param.element_type() == param && call.grad.element_type() == grad &&
-           call.coefficients.element_type() == state;
-  };
-  using ffi::BF16, ffi::F32, ffi::F64;
-  if (has(F32, F32, F32)) return RunNamed<float, float, float>(kernel, call);
-  if (has(F32, BF16, F32)) return RunNamed<float, BFloat16, float>(kernel, call);
-  if (has(BF16, BF16, F32)) return RunNamed<BFloat16, BFloat16, float>(kernel, call);
-  if (has(BF16, F32, F32)) return RunNamed<BFloat16, float, float>(kernel, call);
-  if (has(F64, F64, F64)) return RunNamed<double, double, double>(kernel, call);
-  return Refuse("unsupported dtypes");
-}
-
-ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, ffi::AnyBuffer coefficients,
-                ffi::AnyBuffer grad, ffi::RemainingArgs operands, ffi::RemainingRets results) try {
+// One step. The remaining operands are the parameter and its slots, which change in place. A salt
+// of zero rounds to nearest.
+ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, int64_t vector_bits,
+                Buffer coefficients, ffi::BufferR0<ffi::S32> count, ffi::BufferR0<ffi::U32> salt,
+                Buffer scale, Buffer pull, Buffer grad, Buffer anchor, ffi::RemainingArgs operands,
+                Result slope, ffi::RemainingRets results) {
   if (operands.empty() || operands.size() != results.size()) return Refuse("wrong operand count");
-  std::vector<ffi::AnyBuffer> buffers;
+  std::vector<Buffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) {
-    auto operand = operands.get<ffi::AnyBuffer>(i);
-    auto result = results.get<ffi::AnyBuffer>(i);
+    auto operand = operands.get<Buffer>(i);
+    auto result = results.get<Buffer>(i);
     // XLA aliases the two, and first copies an operand that someone else still needs.
     if (!operand.has_value() || !result.has_value() ||
         operand->untyped_data() != (*result)->untyped_data()) {
@@ -106,11 +119,39 @@ ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, ffi::AnyBuffer co
     }
     buffers.push_back(*operand);
   }
-  if (grad.element_count() != buffers[0].element_count()) return Refuse("wrong gradient size");
-  return RunTyped(kernel,
-                  {pool, coefficients, grad, buffers[0], {buffers.begin() + 1, buffers.end()}});
-} catch (const std::bad_alloc&) {
-  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "cbopt kernel: out of memory.");
+  Call call{};
+  call.pool = &pool, call.kernel = kernel;
+  const char* refusal = TakeGradient(call, scale, pull, grad, anchor, buffers[0]);
+  if (!refusal) refusal = TakeSlots(call, {buffers.begin() + 1, buffers.end()});
+  if (refusal) return Refuse(refusal);
+  if (coefficients.element_type() != scale.element_type() ||
+      !IsNumber(*slope, scale.element_type() == ffi::F64)) {
+    return Refuse("unsupported dtypes");
+  }
+  call.coefficients = *Floats(coefficients, scale.element_type() == ffi::F64);
+  call.count = static_cast<uint32_t>(*count.typed_data()), call.salt = *salt.typed_data();
+  call.is_stochastic = call.salt != 0;
+  Sums sums;
+  ffi::Error error = RunWidest(call, vector_bits, sums);
+  Write(*slope, sums.slope);
+  return error;
+}
+
+// The squared norm of the gradient that a rule would see, and the slope. Zeros unless wanted.
+ffi::Error Measure(ffi::ThreadPool pool, int64_t vector_bits, ffi::BufferR0<ffi::PRED> is_wanted,
+                   Buffer scale, Buffer pull, Buffer grad, Buffer anchor, Buffer param,
+                   Result squares, Result slope) {
+  Call call{};
+  call.pool = &pool, call.kernel = "measure";
+  if (auto refusal = TakeGradient(call, scale, pull, grad, anchor, param)) return Refuse(refusal);
+  const bool is_wide = scale.element_type() == ffi::F64;
+  if (!IsNumber(*squares, is_wide) || !IsNumber(*slope, is_wide)) return Refuse("unsupported dtypes");
+  Sums sums;
+  ffi::Error error =
+      *is_wanted.typed_data() ? RunWidest(call, vector_bits, sums) : ffi::Error::Success();
+  Write(*squares, sums.update);
+  Write(*slope, sums.slope);
+  return error;
 }
 
 }  // namespace
@@ -121,8 +162,27 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_step, cbopt::Step,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Attr<std::string_view>("kernel")
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .Attr<int64_t>("vector_bits")
+                                  .Arg<cbopt::Buffer>()
+                                  .Arg<xla::ffi::BufferR0<xla::ffi::S32>>()
+                                  .Arg<xla::ffi::BufferR0<xla::ffi::U32>>()
+                                  .Arg<cbopt::Buffer>()
+                                  .Arg<cbopt::Buffer>()
+                                  .Arg<cbopt::Buffer>()
+                                  .Arg<cbopt::Buffer>()
                                   .RemainingArgs()
+                                  .Ret<cbopt::Buffer>()
                                   .RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_measure, cbopt::Measure,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Attr<int64_t>("vector_bits")
+                                  .Arg<xla::ffi::BufferR0<xla::ffi::PRED>>()
+                                  .Arg<cbopt::Buffer>()
+                                  .Arg<cbopt::Buffer>()
+                                  .Arg<cbopt::Buffer>()
+                                  .Arg<cbopt::Buffer>()
+                                  .Arg<cbopt::Buffer>()
+                                  .Ret<cbopt::Buffer>()
+                                  .Ret<cbopt::Buffer>());
 #pragma GCC visibility pop

@@ -7,8 +7,8 @@ import os
 
 import jax
 
-TARGET = "cbopt_step"
-"""The name of the library's one entry point, and of its custom call in XLA."""
+STEP, MEASURE = "cbopt_step", "cbopt_measure"
+"""The names of the library's entry points, and of their custom calls in XLA."""
 
 FILE_NAME = "libcbopt_kernels.so"
 
@@ -55,8 +55,10 @@ def _register() -> str | None:
     if not built.is_file():
         return "they were not built. Install a C++17 compiler, then reinstall cbopt."
     try:
-        entry_point = getattr(ctypes.CDLL(str(built)), TARGET)
-        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(entry_point), platform="cpu")
+        library = ctypes.CDLL(str(built))
+        for name in (STEP, MEASURE):
+            entry_point = jax.ffi.pycapsule(getattr(library, name))
+            jax.ffi.register_ffi_target(name, entry_point, platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
         return f"{built} failed to load ({error}). Reinstall cbopt to rebuild it."
     return None

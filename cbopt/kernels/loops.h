@@ -1,126 +1,102 @@
-// Loops and sums over one leaf. Work is cut by size alone, never by the number of threads, so
-// every sum has one order and one result.
+// Loops and sums. Work is cut by size alone, never by the number of threads or the width of a
+// vector, so every sum has one order and one result.
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <cstdint>
 #include <cstring>
 #include <vector>
 
-#include "parallel.h"
+#include "call.h"
 
 // Buffers may coincide, as when one array is passed twice, but never overlap at an offset.
 #if defined(__clang__)
 #define CBOPT_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define CBOPT_ROLLED _Pragma("clang loop vectorize(assume_safety) unroll(disable)")
 #else
 #define CBOPT_INDEPENDENT _Pragma("GCC ivdep")
+#define CBOPT_ROLLED _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
 #endif
+#define CBOPT_INLINE inline __attribute__((always_inline))
 
-namespace cbopt {
-
-// The upper half of a float.
-struct BFloat16 {
-  uint16_t bits;
-
-  operator float() const {
-    const uint32_t wide = uint32_t{bits} << 16;
-    float value;
-    std::memcpy(&value, &wide, sizeof value);
-    return value;
-  }
-
-  // Rounds to nearest, ties to even. Rounding a NaN's bits could carry into an infinity.
-  void operator=(float value) {
-    uint32_t wide;
-    std::memcpy(&wide, &value, sizeof wide);
-    const uint32_t rounded = wide + 0x7FFF + ((wide >> 16) & 1);
-    bits = static_cast<uint16_t>((value != value ? 0x7FC00000 : rounded) >> 16);
-  }
-};
-
-// One parameter with its gradient and state. T is the type of the state and of all arithmetic.
-template <typename Param, typename Grad, typename T>
-struct Leaf {
-  int64_t size;
-  Param* param;
-  const Grad* grad;
-  std::array<T*, 3> slots;
-};
+namespace cbopt::CBOPT_VARIANT {
 
 // Entries in one task: enough to hide its cost, few enough to share a mid-sized leaf.
 constexpr int64_t kChunk = 1 << 15;
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// The sum of term(i) over [begin, end). Separate lanes let it vectorise without reordering.
-template <typename T, typename Term>
-double Sum(int64_t begin, int64_t end, Term term) {
-  constexpr int kLanes = 32;
-  T lanes[kLanes] = {};
-  for (; begin + kLanes <= end; begin += kLanes) {
-    CBOPT_INDEPENDENT
-    _Pragma("GCC unroll 1")
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(begin + lane);
-  }
-  for (int lane = 0; lane < kLanes / 2; ++lane) lanes[lane] += lanes[lane + kLanes / 2];
-  for (int lane = 0; lane < kLanes / 4; ++lane) lanes[lane] += lanes[lane + kLanes / 4];
-  double total = 0;
-  for (int lane = 0; lane < kLanes / 4; ++lane) total += lanes[lane];
-  for (; begin < end; ++begin) total += term(begin);
-  return total;
-}
-
-// Calls entry(i) over [begin, end). Taken by value: no store can then alias what it captured.
+// Calls entry(i) below `size`. Taken by value: no store can then alias what it captured.
 template <typename Entry>
-void Loop(int64_t begin, int64_t end, Entry entry) {
+CBOPT_INLINE void Loop(int64_t size, Entry entry) {
   CBOPT_INDEPENDENT
-  for (int64_t i = begin; i < end; ++i) entry(i);
+  for (int64_t i = 0; i < size; ++i) entry(i);
 }
 
-// Calls entry(i) for each i below `size`, in parallel.
-template <typename Entry>
-void ForEach(xla::ffi::ThreadPool& pool, int64_t size, Entry entry) {
-  ParallelFor(pool, CeilDiv(size, kChunk), [&](int64_t chunk) {
-    Loop(chunk * kChunk, std::min(size, (chunk + 1) * kChunk), entry);
-  });
-}
+// A running sum. Separate lanes let it vectorise without reordering.
+template <typename T>
+class Lanes {
+ public:
+  // Adds term(i) for each i below `size`.
+  template <typename Term>
+  CBOPT_INLINE void Add(int64_t size, Term term) {
+    T lanes[kLanes];
+    std::memcpy(lanes, lanes_, sizeof lanes);
+    int64_t begin = 0;
+    for (; begin + kLanes <= size; begin += kLanes) {
+      CBOPT_ROLLED
+      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(begin + lane);
+    }
+    std::memcpy(lanes_, lanes, sizeof lanes);
+    for (int lane = 0; begin + lane < size; ++lane) lanes_[lane] += term(begin + lane);
+  }
 
-// The squared norms of a parameter and of its update.
-struct Squares {
-  double param = 0, update = 0;
+  double Total() const {
+    T half[kLanes / 2];
+    for (int lane = 0; lane < kLanes / 2; ++lane) half[lane] = lanes_[lane] + lanes_[lane + kLanes / 2];
+    double total = 0;
+    for (int lane = 0; lane < kLanes / 4; ++lane) total += half[lane] + half[lane + kLanes / 4];
+    return total;
+  }
+
+ private:
+  static constexpr int kLanes = 32;
+  T lanes_[kLanes] = {};
 };
 
-// Adds up part(begin, end) over [0, size), cut into ranges of `grain`, in parallel.
+// Adds up part(begin, end) over [0, size), cut into ranges of `grain`, in parallel. A second pass
+// goes backwards, to start with what the first has left in the cache.
 template <typename Part>
-Squares SumParts(xla::ffi::ThreadPool& pool, int64_t size, int64_t grain, Part part) {
-  std::vector<Squares> parts(CeilDiv(size, grain));
-  ParallelFor(pool, parts.size(), [&](int64_t index) {
+Sums InParts(void* pool, int64_t size, int64_t grain, Part part, bool is_backwards = false) {
+  std::vector<Sums> parts(CeilDiv(size, grain));
+  const auto task = [&](int64_t turn) {
+    const int64_t index = is_backwards ? parts.size() - 1 - turn : turn;
     parts[index] = part(index * grain, std::min(size, (index + 1) * grain));
+  };
+  RunTasks(pool, parts.size(), &task, [](const void* erased, int64_t turn) {
+    (*static_cast<decltype(&task)>(erased))(turn);
   });
-  Squares total;
-  for (const Squares& squares : parts) {
-    total.param += squares.param;
-    total.update += squares.update;
+  Sums total;
+  for (const Sums& sums : parts) {
+    total.param += sums.param, total.update += sums.update, total.slope += sums.slope;
   }
   return total;
 }
 
 template <typename T>
-T Square(T x) {
+CBOPT_INLINE T Square(T x) {
   return x * x;
 }
 
 // x + scale * y, where a scale of zero ignores y even if that is infinite.
 template <typename T>
-T AddScaled(T x, T scale, T y) {
+CBOPT_INLINE T AddScaled(T x, T scale, T y) {
   return scale == 0 ? x : x + scale * y;
 }
 
 // As jnp.maximum: NaN if either is.
 template <typename T>
-T Maximum(T a, T b) {
-  return (a > b) | (a != a) ? a : b;
+CBOPT_INLINE T Maximum(T a, T b) {
+  return ((a > b) | (a != a)) ? a : b;
 }
 
-}  // namespace cbopt
+}  // namespace cbopt::CBOPT_VARIANT

@@ -1,52 +1,20 @@
-// Running numbered tasks on XLA's thread pool, at the widest vectors that the CPU has.
+// Running numbered tasks on XLA's thread pool. Only kernels.cc includes this.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
-#include <cstdint>
 #include <memory>
 #include <thread>
 
+#include "call.h"
 #include "xla/ffi/api/ffi.h"
-
-namespace cbopt {
-
-// `flatten` inlines a task into each of these, and so compiles it once for each instruction set.
-template <typename Task>
-__attribute__((flatten)) void RunBaseline(const Task& task, int64_t index) {
-  task(index);
-}
-
-#if defined(__x86_64__)
-template <typename Task>
-__attribute__((flatten, target("avx2"))) void RunAvx2(const Task& task, int64_t index) {
-  task(index);
-}
-
-template <typename Task>
-__attribute__((flatten, target("avx512f,avx512bw,avx512vl"))) void RunAvx512(const Task& task,
-                                                                             int64_t index) {
-  task(index);
-}
-#endif
-
-template <typename Task>
-void RunWidest(const void* erased, int64_t index) {
-  const Task& task = *static_cast<const Task*>(erased);
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    return RunAvx512(task, index);
-  }
-  if (__builtin_cpu_supports("avx2")) return RunAvx2(task, index);
-#endif
-  RunBaseline(task, index);
-}
 
 // The caller takes tasks too, and then waits only for those that are already running. It never
 // waits for a thread to become free, so concurrent calls on a full pool cannot deadlock.
-inline void RunTasks(xla::ffi::ThreadPool& pool, int64_t count, const void* task,
+void cbopt::RunTasks(void* erased, int64_t count, const void* task,
                      void (*run)(const void*, int64_t)) {
+  auto& pool = *static_cast<xla::ffi::ThreadPool*>(erased);
   struct Progress {
     std::atomic<int64_t> taken{0}, finished{0};
   };
@@ -73,11 +41,3 @@ inline void RunTasks(xla::ffi::ThreadPool& pool, int64_t count, const void* task
   work();
   while (progress->finished.load() < count) std::this_thread::yield();
 }
-
-// Calls task(0), ..., task(count - 1) in any order, and returns when all are done.
-template <typename Task>
-void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, const Task& task) {
-  RunTasks(pool, count, &task, RunWidest<Task>);
-}
-
-}  // namespace cbopt

@@ -6,27 +6,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_batching import custom_vmap
+from jax.typing import ArrayLike
 
-from cbopt.kernels.library import TARGET, cpu_kernels
+from cbopt._core.blocks import BLOCK, Blocks
+from cbopt._core.leaves import Adjustment, Leaf, Stepped
+from cbopt.kernels.library import MEASURE, STEP, cpu_kernels
 
 MIN_KERNEL_SIZE = 1 << 15
 """Smaller leaves stay with XLA, which can fuse their step with the making of their gradient."""
+VECTOR_BITS = 512
+"""The widest vectors that a kernel may use. All widths give the same bits."""
 # XLA needs only two passes for momentum, so its kernel pays once the model outgrows the caches.
 _MIN_TREE_FACTORS = {"momentum": 256}
 
-# The dtypes of (parameter, gradient) that kernels.cc knows, and the state that goes with them.
-_STATE_DTYPES = {
-    ("float32", "float32"): "float32",
-    ("float32", "bfloat16"): "float32",
-    ("bfloat16", "bfloat16"): "float32",
-    ("bfloat16", "float32"): "float32",
-    ("float64", "float64"): "float64",
-}
-
-Slots = dict[str, jax.Array]
-Stepped = tuple[jax.Array, Slots]
-Reference = Callable[[Any, jax.Array, jax.Array, Slots], Stepped]
+Reference = Callable[[Any, Leaf], Stepped]
 
 
 def for_tree(kernel: str | None, params: Any) -> str | None:
@@ -36,75 +31,116 @@ def for_tree(kernel: str | None, params: Any) -> str | None:
     return kernel if total >= MIN_KERNEL_SIZE * _MIN_TREE_FACTORS.get(kernel or "", 0) else None
 
 
-def run(
-    kernel: str | None,
-    reference: Reference,
-    coefficients: Any,
-    param: jax.Array,
-    grad: jax.Array,
-    slots: Slots,
-) -> Stepped:
-    """`reference(coefficients, param, grad, slots)`, by `kernel` where that is faster.
-
-    `coefficients` is a NamedTuple of scalars, whose None and bool fields are static.
-    """
-    dtype = _STATE_DTYPES.get((param.dtype.name, grad.dtype.name))
-    if kernel is None or dtype is None or not _suits_kernel(param, slots, dtype):
-        return reference(coefficients, param, grad, slots)
-    static = coefficients._make(
-        x if x is None or isinstance(x, bool) else ... for x in coefficients
-    )
-    numbers = [0.0 if x is None else x for x in coefficients]
-    return _dispatch(kernel, reference, static, dtype, numbers, param, grad, slots)
-
-
-def _suits_kernel(param: jax.Array, slots: Slots, state_dtype: str) -> bool:
-    meshes = (jax.typeof(param).sharding.mesh, jax.sharding.get_abstract_mesh())
+def suits(leaf: Leaf) -> bool:
+    """Whether the kernels are in use, know this leaf's formats, and pay at its size."""
+    known = ("float64",) if leaf.dtype == jnp.float64 else ("float32", "bfloat16")
+    floats = [leaf.param, leaf.grad, leaf.adjustment.anchor]
+    floats += [slot for slot in leaf.slots.values() if not isinstance(slot, Blocks)]
+    has_codes = any(isinstance(slot, Blocks) for slot in leaf.slots.values())
+    meshes = (jax.typeof(leaf.param).sharding.mesh, jax.sharding.get_abstract_mesh())
     return (
-        isinstance(param.size, int)  # Not so under shape polymorphism.
-        and param.size >= MIN_KERNEL_SIZE
-        and all(slot.dtype == state_dtype for slot in slots.values())
+        isinstance(leaf.param.size, int)  # Not so under shape polymorphism.
+        and leaf.param.size >= MIN_KERNEL_SIZE
+        and all(x is None or x.dtype.name in known for x in floats)
+        and not (has_codes and (leaf.param.size % BLOCK or leaf.dtype == jnp.float64))
         # A custom call would drop the sharding that other meshes keep in an array's type.
         and all(kind == jax.sharding.AxisType.Auto for mesh in meshes for kind in mesh.axis_types)
         and cpu_kernels()
     )
 
 
-# Jitted, so that leaves of one shape share a trace and an eager loop compiles once.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _dispatch(
-    kernel: str, reference: Reference, static: Any, dtype: str, numbers: list[Any], *leaf: Any
-) -> Stepped:
-    """The kernel, but `reference` under vmap, under differentiation and on other platforms."""
+def run(kernel: str | None, reference: Reference, coefficients: Any, leaf: Leaf) -> Stepped:
+    """`reference(coefficients, leaf)`, by `kernel` where that is faster.
 
-    def portable(numbers: list[jax.Array], *leaf: Any) -> Stepped:
+    `coefficients` is a NamedTuple of scalars, whose None and bool fields are static.
+    """
+    has_narrow_factors = kernel == "adafactor" and any(
+        slot.dtype != leaf.dtype for slot in jax.tree.leaves(leaf.slots)
+    )
+    if kernel is None or has_narrow_factors or not suits(leaf):
+        return reference(coefficients, leaf)
+    static = coefficients._make(
+        x if x is None or isinstance(x, bool) else ... for x in coefficients
+    )
+    numbers = [0.0 if x is None else x for x in coefficients]
+    return _run(kernel, reference, static, numbers, leaf)
+
+
+def squared_norm(param: jax.Array, grad: jax.Array, adjustment: Adjustment) -> jax.Array:
+    """That of the adjusted gradient, which is never written out."""
+    adjustment = adjustment._replace(anchor=None) if adjustment.pull is None else adjustment
+    # Without an anchor the parameter is not read, and must not hold up its own step.
+    leaf = Leaf(grad if adjustment.anchor is None else param, grad, {}, adjustment)
+    return (_measure if suits(leaf) else _measure_portably)(True, leaf)[0]
+
+
+def slope(param: jax.Array, grad: jax.Array, anchor: jax.Array, is_wanted: ArrayLike) -> jax.Array:
+    """⟨grad, param − anchor⟩. If it is not wanted, a kernel saves the work and gives zero."""
+    leaf = Leaf(param, grad, {}, Adjustment(anchor=anchor))
+    return (_measure if suits(leaf) else _measure_portably)(is_wanted, leaf)[1]
+
+
+# Jitted, so that leaves of one shape share a trace and an eager loop compiles once.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(kernel: str, reference: Reference, static: Any, numbers: list[Any], leaf: Leaf) -> Stepped:
+    def portable(numbers: list[jax.Array], leaf: Leaf) -> Stepped:
         fields = (x if fixed is ... else fixed for x, fixed in zip(numbers, static, strict=True))
-        return reference(static._make(fields), *leaf)
+        return reference(static._make(fields), leaf)
+
+    numbers = [jnp.asarray(x, leaf.dtype) for x in numbers]
+    return _either(functools.partial(_call_step, kernel), portable)(numbers, leaf)
+
+
+@jax.jit
+def _measure(is_wanted: ArrayLike, leaf: Leaf) -> tuple[jax.Array, ...]:
+    return _either(_call_measure, _measure_portably)(is_wanted, leaf)
+
+
+def _measure_portably(_: ArrayLike, leaf: Leaf) -> tuple[jax.Array, ...]:
+    adjusted = leaf.adjustment.of(leaf.param, leaf.grad)
+    return jnp.sum(jnp.square(adjusted)), leaf.adjustment.slope(leaf.param, leaf.grad)
+
+
+def _either(on_cpu: Callable[..., Any], portable: Callable[..., Any]) -> Callable[..., Any]:
+    """`on_cpu`, but `portable` under vmap, under differentiation and on other platforms."""
 
     @custom_vmap
-    def native(*args: Any) -> Stepped:
-        on_cpu = functools.partial(_call, kernel)
+    def native(*args: Any) -> Any:
         return jax.lax.platform_dependent(*args, cpu=on_cpu, default=portable)
 
     @native.def_vmap
-    def _(size: int, is_batched: list[Any], *args: Any) -> tuple[Stepped, Any]:
+    def _(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
         axes = jax.tree.map(lambda batched: 0 if batched else None, tuple(is_batched))
-        stepped = jax.vmap(portable, axes, axis_size=size)(*args)
-        return stepped, jax.tree.map(lambda _: True, stepped)
+        results = jax.vmap(portable, axes, axis_size=size)(*args)
+        return results, jax.tree.map(lambda _: True, results)
 
     differentiable = jax.custom_jvp(lambda *args: native(*args))
     differentiable.defjvp(functools.partial(jax.jvp, portable))
-    return differentiable([jnp.asarray(x, dtype) for x in numbers], *leaf)
+    return differentiable
 
 
-def _call(
-    kernel: str, numbers: list[jax.Array], param: jax.Array, grad: jax.Array, slots: Slots
-) -> Stepped:
-    names = sorted(slots)  # The kernels take their slots in alphabetical order.
-    in_place = [param, *(slots[name] for name in names)]
-    param, *new = jax.ffi.ffi_call(
-        TARGET,
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in in_place],
-        input_output_aliases={2 + i: i for i in range(len(in_place))},
-    )(jnp.stack(numbers), grad, *in_place, kernel=kernel)
-    return param, dict(zip(names, new, strict=True))
+def _gradient_operands(leaf: Leaf) -> list[jax.Array]:
+    scale, pull, anchor = leaf.adjustment
+    numbers = (1 if scale is None else scale, 0 if pull is None else pull)
+    anchor = jnp.zeros(0, leaf.dtype) if anchor is None else anchor
+    return [*(jnp.asarray(x, leaf.dtype) for x in numbers), leaf.grad, anchor]
+
+
+def _call_step(kernel: str, numbers: list[jax.Array], leaf: Leaf) -> Stepped:
+    # Flattening puts the slots in alphabetical order, and codes before their scales.
+    in_place, structure = jax.tree.flatten((leaf.param, leaf.slots))
+    count, salt = leaf.dither or (0, 0)
+    operands = [jnp.stack(numbers), jnp.int32(count), jnp.uint32(salt), *_gradient_operands(leaf)]
+    slope, *new = jax.ffi.ffi_call(
+        STEP,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (numbers[0], *in_place)],
+        input_output_aliases={len(operands) + i: 1 + i for i in range(len(in_place))},
+    )(*operands, *in_place, kernel=kernel, vector_bits=np.int64(VECTOR_BITS))
+    param, slots = jax.tree.unflatten(structure, new)
+    return Stepped(param, slots, slope)
+
+
+def _call_measure(is_wanted: jax.Array, leaf: Leaf) -> tuple[jax.Array, ...]:
+    call = jax.ffi.ffi_call(MEASURE, [jax.ShapeDtypeStruct((), leaf.dtype)] * 2)
+    operands = [is_wanted, *_gradient_operands(leaf), leaf.param]
+    return tuple(call(*operands, vector_bits=np.int64(VECTOR_BITS)))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
@@ -16,8 +17,9 @@ from cbopt._core.validation import (
     check_flag,
 )
 from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.formats import Rounding
 from cbopt.optimizers.numerics import add_scaled, rms, times
-from cbopt.optimizers.rule import Rule, Scalar, Shape, Slots
+from cbopt.optimizers.rule import Rule, Shape, Slots
 
 
 class AdafactorState(NamedTuple):
@@ -101,6 +103,7 @@ ADAFACTOR = Rule(
     kernel="adafactor",
     reads_params=True,
     reduced=("nu_row", "nu_col"),
+    against_int8="Adafactor, whose state is small already",
 )
 
 
@@ -117,6 +120,7 @@ def adafactor(
     mask: Mask | None = None,
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
+    rounding: Rounding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adafactor, as in Burn: the last two axes are factored, separately for each leading index.
 
@@ -140,7 +144,9 @@ def adafactor(
         weight_decay: λ.
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
-        state_dtype: the dtype that the state is kept in. By default at least float32.
+        state_dtype: a float dtype, to keep the state in. By default at least float32.
+        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
+            `"nearest"`.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -163,6 +169,7 @@ def adafactor(
         mask=mask,
         clip=clip,
         state_dtype=state_dtype,
+        rounding=rounding,
         epsilon_1=epsilon_1,
         epsilon_2=epsilon_2,
         clip_threshold=clip_threshold,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
@@ -16,8 +17,9 @@ from cbopt._core.validation import (
     check,
 )
 from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.formats import Rounding
 from cbopt.optimizers.numerics import add_scaled, sqrt
-from cbopt.optimizers.rule import Rule, Scalar, Slots, full_slots
+from cbopt.optimizers.rule import Rule, Slots, full_slots
 
 
 class AdaGradState(NamedTuple):
@@ -67,6 +69,7 @@ def adagrad(
     mask: Mask | None = None,
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
+    rounding: Rounding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """AdaGrad, as in torch and Burn. optax puts ε under the root.
 
@@ -84,7 +87,9 @@ def adagrad(
         weight_decay: λ, added to the gradient.
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
-        state_dtype: the dtype that the state is kept in. By default at least float32.
+        state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
+        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
+            `"nearest"`, unless the state is int8.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -106,6 +111,7 @@ def adagrad(
         mask=mask,
         clip=clip,
         state_dtype=state_dtype,
+        rounding=rounding,
         eps=eps,
         lr_decay=lr_decay,
     )

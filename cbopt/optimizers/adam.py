@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
@@ -16,8 +17,9 @@ from cbopt._core.validation import (
     check_flag,
 )
 from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.formats import Rounding
 from cbopt.optimizers.numerics import add_scaled, bias_correction, sqrt, times
-from cbopt.optimizers.rule import Rule, Scalar, Slots, full_slots
+from cbopt.optimizers.rule import Rule, Slots, full_slots
 
 
 class AdamState(NamedTuple):
@@ -83,7 +85,12 @@ def _update(
 
 ADAM = Rule(AdamState, full_slots(mu=True, nu=True), _coefficients, _update, kernel="adam")
 AMSGRAD = Rule(
-    AdamState, full_slots(mu=True, nu=True, nu_max=True), _coefficients, _update, kernel="amsgrad"
+    AdamState,
+    full_slots(mu=True, nu=True, nu_max=True),
+    _coefficients,
+    _update,
+    kernel="amsgrad",
+    against_int8="amsgrad, whose maximum would keep the largest rounding error",
 )
 
 
@@ -98,6 +105,7 @@ def adam(
     mask: Mask | None = None,
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
+    rounding: Rounding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam, with weight decay added to the gradient.
 
@@ -117,7 +125,9 @@ def adam(
         amsgrad: take v̂ from the largest v so far, as torch does. optax takes the largest v̂.
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
-        state_dtype: the dtype that the state is kept in. By default at least float32.
+        state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
+        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
+            `"nearest"`, unless the state is int8.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -140,6 +150,7 @@ def adam(
         mask=mask,
         clip=clip,
         state_dtype=state_dtype,
+        rounding=rounding,
         b1=b1,
         b2=b2,
         eps=eps,
@@ -159,6 +170,7 @@ def adamw(
     mask: Mask | None = None,
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
+    rounding: Rounding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adam with decoupled weight decay.
 
@@ -176,7 +188,9 @@ def adamw(
         cautious: decay only the entries where θ and m have the same sign. Zero counts as positive.
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
-        state_dtype: the dtype that the state is kept in. By default at least float32.
+        state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
+        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
+            `"nearest"`, unless the state is int8.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -199,6 +213,7 @@ def adamw(
         mask=mask,
         clip=clip,
         state_dtype=state_dtype,
+        rounding=rounding,
         b1=b1,
         b2=b2,
         eps=eps,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
@@ -16,8 +17,9 @@ from cbopt._core.validation import (
     check_flag,
 )
 from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.formats import Rounding
 from cbopt.optimizers.numerics import add_scaled, bias_correction, sqrt, times
-from cbopt.optimizers.rule import Rule, Scalar, Slots, full_slots
+from cbopt.optimizers.rule import Rule, Slots, full_slots
 
 
 class AdanState(NamedTuple):
@@ -40,8 +42,11 @@ class AdanState(NamedTuple):
 
 class Coefficients(NamedTuple):
     b1: Scalar
+    one_minus_b1: Scalar
     b2: Scalar
+    one_minus_b2: Scalar
     b3: Scalar
+    one_minus_b3: Scalar
     is_first: jax.Array
     mu_weight: Scalar
     diff_weight: Scalar
@@ -66,16 +71,17 @@ def _coefficients(
     mu_weight = learning_rate * root / bias_correction(b1, t)
     diff_weight = learning_rate * root * b2 / bias_correction(b2, t)
     shrinkage = times(weight_decay, learning_rate)
-    return Coefficients(b1, b2, b3, t == 1, mu_weight, diff_weight, eps * root, shrinkage)
+    decays = (b1, 1 - b1, b2, 1 - b2, b3, 1 - b3)
+    return Coefficients(*decays, t == 1, mu_weight, diff_weight, eps * root, shrinkage)
 
 
 def _update(
     c: Coefficients, param: jax.Array, grad: jax.Array, slots: Slots
 ) -> tuple[jax.Array, Slots]:
-    diff = jnp.where(c.is_first, 0, grad - slots["previous_grad"])
-    mu = c.b1 * slots["mu"] + (1 - c.b1) * grad
-    mu_diff = c.b2 * slots["mu_diff"] + (1 - c.b2) * diff
-    nu = c.b3 * slots["nu"] + (1 - c.b3) * jnp.square(grad + c.b2 * diff)
+    diff = jnp.where(c.is_first.astype(bool), 0, grad - slots["previous_grad"])
+    mu = c.b1 * slots["mu"] + c.one_minus_b1 * grad
+    mu_diff = c.b2 * slots["mu_diff"] + c.one_minus_b2 * diff
+    nu = c.b3 * slots["nu"] + c.one_minus_b3 * jnp.square(grad + c.b2 * diff)
     descent = (c.mu_weight * mu + c.diff_weight * mu_diff) / (sqrt(nu) + c.eps)
     # A copy, or donating the state would delete the caller's gradient.
     new = {"mu": mu, "mu_diff": mu_diff, "nu": nu, "previous_grad": jnp.copy(grad)}
@@ -87,6 +93,7 @@ ADAN = Rule(
     full_slots(mu=True, mu_diff=True, nu=True, previous_grad=True),
     _coefficients,
     _update,
+    kernel="adan",
 )
 
 
@@ -102,6 +109,7 @@ def adan(
     mask: Mask | None = None,
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
+    rounding: Rounding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adan, as in Burn. optax weights Δ by 1 − β₂ where this rule has β₂.
 
@@ -123,7 +131,9 @@ def adan(
         no_prox: decay as AdamW does, θ ← (1 − ηλ)θ − ηu.
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
-        state_dtype: the dtype that the state is kept in. By default at least float32.
+        state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
+        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
+            `"nearest"`, unless the state is int8.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -146,6 +156,7 @@ def adan(
         mask=mask,
         clip=clip,
         state_dtype=state_dtype,
+        rounding=rounding,
         b1=b1,
         b2=b2,
         b3=b3,

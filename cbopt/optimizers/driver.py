@@ -2,28 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from cbopt import kernels
+from cbopt import clipping, kernels
 from cbopt._core import stepping, trees, validation
+from cbopt._core.leaves import Adjustment, Leaf, Scalar, Stepped
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
-from cbopt.optimizers.rule import (
-    SQUARES,
-    Rule,
-    Scalar,
-    Shape,
-    Slots,
-    leaf_step,
-    leaf_update,
-    working_dtype,
-)
+from cbopt._core.rounding import Dither
+from cbopt.optimizers import states
+from cbopt.optimizers.formats import Format, Rounding
+from cbopt.optimizers.rule import Rule, step_all
 
 
 def optimizer(
@@ -34,116 +28,90 @@ def optimizer(
     mask: trees.Mask | None,
     clip: optax.GradientTransformation | None,
     state_dtype: DTypeLike | None,
+    rounding: Rounding | None,
     **hyperparameters: Any,
 ) -> optax.GradientTransformationExtraArgs:
     """`rule` over whole trees. `hyperparameters` go to `rule.coefficients`, already checked."""
     validation.check_schedule(validation.NONNEGATIVE, learning_rate=learning_rate)
     validation.check(validation.NONNEGATIVE, weight_decay=weight_decay)
-    _check_options(clip, state_dtype)
-    if (
-        state_dtype is not None
-        and jnp.dtype(state_dtype).itemsize < 2
-        and SQUARES & {*rule.state._fields}
-    ):
+    if clip is not None and not isinstance(clip, optax.GradientTransformation):
         raise ValueError(
-            f"Second moments vanish in {jnp.dtype(state_dtype).name}, and the steps explode. Use "
-            "state_dtype=jnp.bfloat16."
+            "clip must be a transformation, such as optax.clip(1.0), cbopt.clip_by_tensor_norm(1.0)"
+            f" or optax.clip_by_global_norm(1.0); got {clip!r}."
         )
+    format = Format.of(state_dtype, rounding, rule.state._fields, rule.against_int8)
     decays = validation.is_traced(weight_decay) or bool(weight_decay != 0)
-    slot_names = [name for name in rule.state._fields if name != "count"]
 
     def init(params: PyTree) -> optax.OptState:
         if trees.is_placeholder(params):
-            return _outline(rule, params)
-        moving = trees.trainable(leaves_by_path(params))
-        if moving:
+            return states.outline(rule, format, params)
+        if moving := trees.trainable(leaves_by_path(params)):
             rule.check_params(params)
             trees.masked_paths(mask, params, moving)
             _clip_state(clip, trees.mirror(params, moving))
-        fields: dict[str, dict[str, jax.Array]] = {name: {} for name in slot_names}
-        for path, param in moving.items():
-            dtype = working_dtype(param) if state_dtype is None else state_dtype
-            for name, shape in rule.slots(path, param.shape).items():
-                fields[name][path] = _new_slot(param, shape, rule.initial_value, dtype)
-
-        def field(name: str) -> PyTree:
-            if name in rule.reduced:
-                return fields[name] or None
-            return trees.mirror(params, fields[name]) if fields[name] else None
-
-        return rule.state(jnp.zeros((), jnp.int32), *map(field, slot_names))
+        return states.new(rule, format, params)
 
     def advance(
-        leaf_fn: Callable[..., tuple[jax.Array, Slots]], params: PyTree, state: Any, grads: PyTree
-    ) -> tuple[dict[str, jax.Array], optax.OptState]:
-        if not isinstance(state, rule.state):
-            raise TypeError(
-                f"Expected a state of type {rule.state.__name__}, as init makes, but got "
-                f"{type(state).__name__}. The orders are update(grads, state, params) and "
-                "step(tx, params, state, grads); restore a checkpoint into a target from init."
-            )
-        count = optax.safe_increment(state.count)
+        additive: bool, params: PyTree, state: Any, grads: PyTree, changes: Mapping[str, Adjustment]
+    ) -> tuple[dict[str, Stepped], optax.OptState]:
+        states.check_type(rule, format, state)
+        earlier, fields = states.plain(state).count, states.split(state)
+        count = optax.safe_increment(earlier)
 
         @functools.cache
         def coefficients(dtype: jnp.dtype, decayed: bool) -> Any:
             values = dict(hyperparameters, learning_rate=learning_rate)
             values["weight_decay"] = weight_decay if decayed else None
-            scalars = {name: _scalar(name, x, state.count, dtype) for name, x in values.items()}
+            scalars = {name: _scalar(name, x, earlier, dtype) for name, x in values.items()}
             return rule.coefficients(count.astype(dtype), **scalars)
 
-        pairs = _clipped(clip, grads, trees.pair(grads, params))
-        decayed = trees.masked_paths(mask, params, pairs) if decays else set()
-        fields = {name: leaves_by_path(getattr(state, name)) for name in slot_names}
-        results = {}
-        for path, (param, grad) in pairs.items():
-            slots = {name: field[path] for name, field in fields.items() if path in field}
-            _check_slots(rule, path, param, slots)
-            dtype = working_dtype(param, grad, *slots.values())
-            scalars = coefficients(dtype, path in decayed)
-            results[path], slots = leaf_fn(path, scalars, param, grad, slots)
-            for name, slot in slots.items():
+        leaves = {}
+        for path, (param, grad) in trees.pair(grads, params).items():
+            format.check_rounds(param.dtype, f"the parameter {path!r}")
+            slots = states.slots_at(rule, fields, path, param)
+            dither = Dither.of(count, path) if format.is_stochastic else None
+            leaves[path] = Leaf(param, grad, slots, changes.get(path, Adjustment()), dither)
+        leaves = _clipped(clip, grads, leaves)
+        decayed = trees.masked_paths(mask, params, leaves) if decays else set()
+        scalars = {path: coefficients(x.dtype, path in decayed) for path, x in leaves.items()}
+        routed = dataclasses.replace(rule, kernel=kernels.for_tree(rule.kernel, params))
+        stepped = step_all(routed, scalars, leaves, additive)
+        for path, leaf in stepped.items():
+            for name, slot in leaf.slots.items():
                 fields[name][path] = slot
-        new = (replace_leaves(getattr(state, name), fields[name]) for name in slot_names)
-        return results, rule.state(count, *new)
+        return stepped, states.join(state, count, fields)
 
     def update(
         updates: PyTree, state: optax.OptState, params: PyTree | None = None, **extra: Any
     ) -> tuple[PyTree, optax.OptState]:
         del extra  # A chain hands every keyword to each of its members.
         if params is None:
-            if rule.reads_params or decays:
-                cause = "This optimizer" if rule.reads_params else "Weight decay"
+            causes = {
+                "This optimizer": rule.reads_params,
+                "Weight decay": decays,
+                "Stochastic rounding": format.is_stochastic,
+            }
+            if cause := next(filter(causes.get, causes), None):
                 raise ValueError(
                     f"{cause} reads the parameters: call update(grads, state, params)."
                 )
             params = updates  # Only their shapes and dtypes are read.
+        stepped, state = advance(True, params, state, updates, {})
+        return trees.as_updates(updates, params, {p: x.result for p, x in stepped.items()}), state
 
-        def leaf_fn(path: str, c: Any, param: jax.Array, *rest: Any) -> tuple[jax.Array, Slots]:
-            return leaf_update(rule.at(path, param.shape).update, c, param, *rest)
+    def adjusted_step(
+        params: PyTree, state: Any, grads: PyTree, changes: Mapping[str, Adjustment], /, **_: Any
+    ) -> stepping.Measured:
+        stepped, state = advance(False, params, state, grads, changes)
+        # Any other clip has the gradients written out, and so changed, before a slope is taken.
+        measures = clip is None or clipping.only_scales(clip)
+        slopes = {path: x.slope for path, x in stepped.items() if measures}
+        return replace_leaves(params, {p: x.result for p, x in stepped.items()}), state, slopes
 
-        deltas, state = advance(leaf_fn, params, state, updates)
-        return trees.as_updates(updates, params, deltas), state
+    def noise_count(state: optax.OptState) -> jax.Array | None:
+        return states.plain(state).count if format.is_stochastic else None
 
-    def tuned_step(
-        params: PyTree, state: optax.OptState, grads: PyTree, **extra: Any
-    ) -> tuple[PyTree, optax.OptState]:
-        del extra
-        routed = dataclasses.replace(rule, kernel=kernels.for_tree(rule.kernel, params))
-
-        def leaf_fn(path: str, c: Any, param: jax.Array, *rest: Any) -> tuple[jax.Array, Slots]:
-            return leaf_step(routed.at(path, param.shape), c, param, *rest)
-
-        new, state = advance(leaf_fn, params, state, grads)
-        return replace_leaves(params, new), state
-
-    return stepping.transformation(init, update, tuned_step)
-
-
-def _outline(rule: Rule, placeholder: PyTree) -> optax.OptState:
-    """A state with `placeholder` in each field that mirrors the parameters."""
-    used = rule.slots("", (2,)) | rule.slots("", (2,) * 8)  # Some rules go by rank.
-    fields = {name: placeholder if name in used else None for name in rule.state._fields}
-    return rule.state(**fields | dict.fromkeys(("count", *rule.reduced), 0))
+    return stepping.optimizer(init, update, stepping.Tuning(adjusted_step, noise_count))
 
 
 def _scalar(name: str, value: Any, count: jax.Array, dtype: jnp.dtype) -> Any:
@@ -154,43 +122,6 @@ def _scalar(name: str, value: Any, count: jax.Array, dtype: jnp.dtype) -> Any:
     if value is None or isinstance(value, bool | str):
         return value
     return value.astype(dtype) if validation.is_traced(value) else float(value)
-
-
-def _check_options(clip: Any, state_dtype: Any) -> None:
-    if clip is not None and not isinstance(clip, optax.GradientTransformation):
-        raise ValueError(
-            "clip must be a transformation, such as optax.clip(1.0), cbopt.clip_by_tensor_norm(1.0)"
-            f" or optax.clip_by_global_norm(1.0); got {clip!r}."
-        )
-    if state_dtype is None:
-        return
-    try:
-        is_float = not isinstance(state_dtype, jax.Array) and jnp.issubdtype(
-            state_dtype, jnp.floating
-        )
-    except TypeError:
-        is_float = False
-    if not is_float:
-        raise ValueError(
-            f"state_dtype must be a floating-point dtype; got {state_dtype!r}. "
-            "Under optax.inject_hyperparams, pass static_args=('state_dtype',)."
-        )
-
-
-def _check_slots(rule: Rule, path: str, param: jax.Array, slots: Slots) -> None:
-    shapes = {name: np.shape(slot) for name, slot in slots.items()}
-    expected = rule.slots(path, param.shape)
-    if shapes != expected:
-        raise ValueError(
-            f"The state does not fit the parameter {path!r}: expected the shapes {expected}, got "
-            f"{shapes}. Make the state with this optimizer's init, on these parameters."
-        )
-
-
-def _new_slot(param: jax.Array, shape: Shape, value: Scalar, dtype: DTypeLike) -> jax.Array:
-    # Derived from the parameter, not from its shape, so that the slot inherits its sharding.
-    cut = tuple(axis for axis, length in enumerate(shape) if length != param.shape[axis])
-    return jnp.full_like(param.sum(cut, keepdims=True) if cut else param, value, dtype)
 
 
 def _clip_state(clip: optax.GradientTransformation | None, params: PyTree) -> optax.OptState:
@@ -204,14 +135,18 @@ def _clip_state(clip: optax.GradientTransformation | None, params: PyTree) -> op
 
 
 def _clipped(
-    clip: optax.GradientTransformation | None,
-    grads: PyTree,
-    pairs: dict[str, tuple[jax.Array, jax.Array]],
-) -> dict[str, tuple[jax.Array, jax.Array]]:
-    if clip is None or not pairs:
-        return pairs
-    params = trees.mirror(grads, {path: param for path, (param, _) in pairs.items()})
+    clip: optax.GradientTransformation | None, grads: PyTree, leaves: dict[str, Leaf]
+) -> dict[str, Leaf]:
+    if clip is None or not leaves:
+        return leaves
+    if clipping.only_scales(clip):
+        changes = clipping.as_adjustments(clip, leaves)
+        return {path: leaf._replace(adjustment=changes[path]) for path, leaf in leaves.items()}
+    params = trees.mirror(grads, {path: leaf.param for path, leaf in leaves.items()})
     # Widened first: the squared norm of a float16 gradient overflows beyond a norm of 256.
-    wide = {path: grad.astype(working_dtype(grad)) for path, (_, grad) in pairs.items()}
+    wide = {path: leaf.adjustment.of(leaf.param, leaf.grad) for path, leaf in leaves.items()}
     clipped, _ = clip.update(trees.mirror(grads, wide), _clip_state(clip, params), params)
-    return {path: (pairs[path][0], grad) for path, grad in leaves_by_path(clipped).items()}
+    return {
+        path: leaves[path]._replace(grad=grad, adjustment=Adjustment())
+        for path, grad in leaves_by_path(clipped).items()
+    }

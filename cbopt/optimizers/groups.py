@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import optax
 
 from cbopt._core import patterns, stepping
@@ -89,10 +90,18 @@ def by_path(
         parts = zip(optimizers, split(updates), state.inner_states, split(params), strict=True)
         return merge(updates, [tx.update(g, s, p, **extra) for tx, g, s, p in parts])
 
-    def tuned_step(
-        params: PyTree, state: ByPathState, grads: PyTree, **extra: Any
-    ) -> tuple[PyTree, ByPathState]:
-        parts = zip(optimizers, split(params), state.inner_states, split(grads), strict=True)
-        return merge(params, [stepping.step(tx, p, s, g, **extra) for tx, p, s, g in parts])
+    tunings = [*map(stepping.tuning_of, optimizers)]
 
-    return stepping.transformation(init, update, tuned_step)
+    def adjusted_step(
+        params: PyTree, state: ByPathState, grads: PyTree, changes: Any, /, **extra: Any
+    ) -> stepping.Measured:
+        parts = zip(tunings, split(params), state.inner_states, split(grads), strict=True)
+        results = [tuning.step(p, s, g, changes, **extra) for tuning, p, s, g in parts]
+        slopes = {path: slope for *_, found in results for path, slope in found.items()}
+        return *merge(params, [result[:2] for result in results]), slopes
+
+    def noise_count(state: ByPathState) -> jax.Array | None:
+        counts = (t.noise_count(s) for t, s in zip(tunings, state.inner_states, strict=True))
+        return next((count for count in counts if count is not None), None)
+
+    return stepping.optimizer(init, update, stepping.Tuning(adjusted_step, noise_count))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from cbopt._core import trees
+from cbopt._core.leaves import Scalar, working_dtype
 from cbopt._core.meshes import beside
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.validation import (
@@ -20,7 +21,6 @@ from cbopt._core.validation import (
     check_flag,
     check_schedule,
 )
-from cbopt.optimizers.rule import Scalar, working_dtype
 
 Vector = dict[str, jax.Array]
 """All trainable parameters as one vector, in pieces keyed by path."""

@@ -1,17 +1,16 @@
 """Muon: orthogonalised momentum for matrices, and AdamW for all else."""
 
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import DTypeLike
 
 from cbopt._core import patterns
+from cbopt._core.leaves import Scalar
 from cbopt._core.matrices import Matrix, check_matrices
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.trees import Mask
@@ -30,9 +29,17 @@ from cbopt._core.validation import (
 )
 from cbopt.optimizers.adam import ADAM
 from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.formats import Rounding
 from cbopt.optimizers.muon_routing import Routing
-from cbopt.optimizers.numerics import add_scaled, norm
-from cbopt.optimizers.rule import LeafUpdate, Rule, Scalar, Shape, Slots
+from cbopt.optimizers.newton_schulz import (
+    POLAR_EXPRESS,
+    POLAR_MARGIN,
+    Iteration,
+    Quintic,
+    orthogonalised,
+)
+from cbopt.optimizers.numerics import add_scaled
+from cbopt.optimizers.rule import Operands, Rule, Shape, Slots
 from cbopt.optimizers.sgd import WITH_MOMENTUM
 
 _FINITE = Range("finite", lambda _: True)
@@ -58,7 +65,7 @@ class Coefficients(NamedTuple):
     learning_rate: Scalar
     weight_decay: Scalar | None
     eps: Scalar
-    quintic: tuple[Scalar, Scalar, Scalar]
+    quintics: tuple[Quintic, ...]
     sgd: Any
     adamw: Any
 
@@ -71,9 +78,9 @@ def _coefficients(
     dampening: Scalar,
     nesterov: bool,
     eps: Scalar,
-    ns_a: Scalar,
-    ns_b: Scalar,
-    ns_c: Scalar,
+    ns_a: Scalar | None = None,
+    ns_b: Scalar = 0.0,
+    ns_c: Scalar = 0.0,
     **adamw: Scalar,
 ) -> Coefficients:
     # At a learning rate of -1, SGD's update is its direction.
@@ -83,64 +90,43 @@ def _coefficients(
         learning_rate,
         weight_decay,
         eps,
-        (ns_a, ns_b, ns_c),
+        POLAR_EXPRESS if ns_a is None else ((ns_a, ns_b, ns_c),),
         sgd,
         ADAM.coefficients(t, weight_decay=weight_decay, **adamw),
     )
 
 
-def _orthogonalise(x: jax.Array, steps: int | jax.Array, scalars: Coefficients) -> jax.Array:
-    if x.ndim > 2:
-        return jax.vmap(lambda matrix: _orthogonalise(matrix, steps, scalars))(x)
-    if x.shape[0] > x.shape[1]:  # The Gram matrix is cheaper on the short side.
-        return _orthogonalise(x.T, steps, scalars).T
-    a, b, c = scalars.quintic
-
-    def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
-        gram = x @ x.T
-        return a * x + (b * gram + c * (gram @ gram)) @ x
-
-    return jax.lax.fori_loop(0, steps, iterate, x / jnp.maximum(norm(x), scalars.eps))
-
-
-def _update(
-    matrix: Matrix | None,
+def _update_all(
+    routing: Routing,
     scaling: str,
     steps: int | jax.Array,
-    c: Coefficients,
-    param: jax.Array,
-    grad: jax.Array,
-    slots: Slots,
-) -> tuple[jax.Array, Slots]:
-    if matrix is None:
-        return ADAM.update(c.adamw, param, grad, slots)
-    direction, slots = WITH_MOMENTUM.update(c.sgd, param, grad, slots)
-    # The side that comes first in the tensor gives the rows, so that most need no transpose.
-    rows, columns = sorted((matrix.inputs, matrix.outputs))
-    order = (*matrix.stack, *rows, *columns)
+    precision: str | None,
+    operands: Mapping[str, Operands],
+) -> dict[str, tuple[jax.Array, Slots]]:
+    results, matrices = {}, {}
+    for path, (c, param, grad, slots) in operands.items():
+        if matrix := routing.matrix(path, param.shape):
+            results[path], matrices[path] = WITH_MOMENTUM.update(c.sgd, param, grad, slots), matrix
+        else:
+            results[path] = ADAM.update(c.adamw, param, grad, slots)
+    precision = precision or ("highest" if jax.default_backend() == "cpu" else None)
+    # Of the coefficients that the iteration reads, there is one set for each dtype.
+    for dtype, c in {operands[path][1].dtype: operands[path][0] for path in matrices}.items():
+        margin = POLAR_MARGIN if c.quintics is POLAR_EXPRESS else 1.0
+        iteration = Iteration(c.quintics, steps, margin, c.eps, precision)
+        directions = {p: results[p][0] for p in matrices if operands[p][1].dtype == dtype}
+        for path, x in orthogonalised(iteration, directions, matrices).items():
+            own, param, *_ = operands[path]
+            scaled = _scale(scaling, *matrices[path].fans(param.shape)) * x
+            delta = -own.learning_rate * add_scaled(scaled, own.weight_decay, param)
+            results[path] = delta, results[path][1]
+    return results
 
-    def orthogonalise(x: jax.Array) -> jax.Array:
-        ordered = x.transpose(order)
-        sides = (math.prod(x.shape[axis] for axis in side) for side in (rows, columns))
-        flat = ordered.reshape(*ordered.shape[: len(matrix.stack)], *sides)
-        return _orthogonalise(flat, steps, c).reshape(ordered.shape).transpose(np.argsort(order))
 
-    sharding = jax.typeof(direction).sharding
-    if sharding.mesh.explicit_axes:
-        # The products contract sharded axes, which an Explicit mesh leaves us to resolve.
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            x = jax.sharding.auto_axes(
-                orthogonalise, axes=sharding.mesh.explicit_axes, out_sharding=sharding.spec
-            )(direction)
-    else:
-        x = orthogonalise(direction)
-    fan_in, fan_out = matrix.fans(param.shape)
-    scale = (
-        max(1, fan_out / fan_in) ** 0.5
-        if scaling == "original"
-        else 0.2 * max(fan_in, fan_out) ** 0.5
-    )
-    return -c.learning_rate * add_scaled(scale * x, c.weight_decay, param), slots
+def _scale(scaling: str, fan_in: int, fan_out: int) -> float:
+    if scaling == "original":
+        return max(1, fan_out / fan_in) ** 0.5
+    return 0.2 * max(fan_in, fan_out) ** 0.5
 
 
 def muon(
@@ -164,7 +150,9 @@ def muon(
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
     matrices: Mapping[str, Matrix] | None = None,
-    ns_coefficients: tuple[Scalar, Scalar, Scalar] = (3.4445, -4.775, 2.0315),
+    ns_coefficients: Quintic | Literal["polar_express"] = (3.4445, -4.775, 2.0315),
+    ns_precision: Literal["default", "high", "highest"] | None = None,
+    rounding: Rounding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Muon for the matrices, and AdamW for all other parameters.
 
@@ -200,11 +188,16 @@ def muon(
         adamw_eps: AdamW's ε.
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
-        state_dtype: the dtype that the state is kept in. By default at least float32.
+        state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
+        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
+            `"nearest"`, unless the state is int8.
         matrices: the result of `find_matrices`, or a dict from paths to `Matrix`. It takes the
             place of `layout` and `stack_axes`.
         ns_coefficients: (a, b, c). The default is Keller Jordan's, which trades convergence for
-            speed: singular values end near 1, not at 1.
+            speed: singular values end near 1, not at 1. `"polar_express"` takes the best triple
+            for each step, which lifts small singular values further.
+        ns_precision: that of the iteration's matrix products, as in `jax.lax.Precision`. None is
+            float32 on a CPU, and elsewhere JAX's default: TF32 on a GPU, bfloat16 on a TPU.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -215,6 +208,7 @@ def muon(
 
     References:
         Jordan et al., Muon: An optimizer for hidden layers in neural networks, 2024.
+        Amsel et al., The Polar Express, 2025.
         Liu et al., Muon is Scalable for LLM Training, 2025.
     """
     adamw_learning_rate = learning_rate if adamw_learning_rate is None else adamw_learning_rate
@@ -231,9 +225,9 @@ def muon(
     if not is_traced(ns_steps):
         ns_steps = ns_steps.item() if isinstance(ns_steps, jax.Array) else ns_steps
         check_static_int(1, ns_steps=ns_steps)
-    if not isinstance(ns_coefficients, tuple | list) or len(ns_coefficients) != 3:
-        raise ValueError(f"ns_coefficients must be a tuple (a, b, c); got {ns_coefficients!r}.")
-    check(_FINITE, **{f"ns_coefficients[{i}]": x for i, x in enumerate(ns_coefficients)})
+        ns_steps = int(ns_steps)
+    check_choice((None, "default", "high", "highest"), ns_precision=ns_precision)
+    quintic = _named_coefficients(ns_coefficients)
     if matrices is not None:
         check_matrices(matrices)
         if (layout, stack_axes) != ("in_out", 0):
@@ -253,30 +247,41 @@ def muon(
     def check_params(params: PyTree) -> None:
         routing.check({path: np.shape(leaf) for path, leaf in leaves_by_path(params).items()})
 
-    def update_of(path: str, shape: Shape) -> LeafUpdate:
-        return functools.partial(_update, routing.matrix(path, shape), scaling, ns_steps)
-
+    update_all = functools.partial(_update_all, routing, scaling, ns_steps, ns_precision)
     return optimizer(
         Rule(
             MuonState,
             slots,
             _coefficients,
-            functools.partial(_update, None, scaling, ns_steps),
+            ADAM.update,
             check_params=check_params,
-            update_of=update_of,
+            update_all=update_all,
         ),
         learning_rate=learning_rate,
         weight_decay=weight_decay,
         mask=mask,
         clip=clip,
         state_dtype=state_dtype,
+        rounding=rounding,
         momentum=momentum,
         dampening=dampening,
         nesterov=nesterov,
         eps=eps,
-        **dict(zip(("ns_a", "ns_b", "ns_c"), ns_coefficients, strict=True)),
+        **quintic,
         adamw_learning_rate=adamw_learning_rate,
         adamw_b1=adamw_b1,
         adamw_b2=adamw_b2,
         adamw_eps=adamw_eps,
     )
+
+
+def _named_coefficients(given: Any) -> dict[str, Any]:
+    """A triple as hyperparameters, or none for Polar Express."""
+    if isinstance(given, str) and given == "polar_express":
+        return {}
+    if not isinstance(given, tuple | list) or len(given) != 3:
+        raise ValueError(
+            f"ns_coefficients must be a tuple (a, b, c) or 'polar_express'; got {given!r}."
+        )
+    check(_FINITE, **{f"ns_coefficients[{i}]": x for i, x in enumerate(given)})
+    return dict(zip(("ns_a", "ns_b", "ns_c"), given, strict=True))

@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from cbopt.optimizers.rule import Scalar
+from cbopt._core.leaves import Scalar
 
 
 def bias_correction(decay: Scalar, t: jax.Array) -> jax.Array:

@@ -1,12 +1,13 @@
 """RMSprop, centered or not, with momentum."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
+from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
@@ -17,8 +18,9 @@ from cbopt._core.validation import (
     check_flag,
 )
 from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.formats import Rounding
 from cbopt.optimizers.numerics import add_scaled, sqrt
-from cbopt.optimizers.rule import Rule, Scalar, Slots, full_slots
+from cbopt.optimizers.rule import Rule, Slots, full_slots
 
 
 class RMSpropState(NamedTuple):
@@ -41,8 +43,13 @@ class Coefficients(NamedTuple):
     learning_rate: Scalar
     weight_decay: Scalar | None
     decay: Scalar
+    one_minus_decay: Scalar
     eps: Scalar
     momentum: Scalar | None
+
+
+def _coefficients(t: jax.Array, decay: Scalar, **unchanged: Any) -> Coefficients:
+    return Coefficients(decay=decay, one_minus_decay=1 - decay, **unchanged)
 
 
 def _update(
@@ -50,9 +57,9 @@ def _update(
 ) -> tuple[jax.Array, Slots]:
     grad = add_scaled(grad, c.weight_decay, param)
     new = {}
-    new["nu"] = variance = c.decay * slots["nu"] + (1 - c.decay) * jnp.square(grad)
+    new["nu"] = variance = c.decay * slots["nu"] + c.one_minus_decay * jnp.square(grad)
     if "mu" in slots:
-        new["mu"] = c.decay * slots["mu"] + (1 - c.decay) * grad
+        new["mu"] = c.decay * slots["mu"] + c.one_minus_decay * grad
         # Under a steady gradient, rounding can take the difference below zero.
         variance = jnp.maximum(variance - jnp.square(new["mu"]), 0)
     direction = grad / (sqrt(variance) + c.eps)
@@ -72,6 +79,7 @@ def rmsprop(
     mask: Mask | None = None,
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
+    rounding: Rounding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """RMSprop, as in torch and Burn: ε is outside the root, and η outside the momentum.
 
@@ -92,7 +100,9 @@ def rmsprop(
         weight_decay: λ, added to the gradient.
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
-        state_dtype: the dtype that the state is kept in. By default at least float32.
+        state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
+        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
+            `"nearest"`, unless the state is int8.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -110,14 +120,22 @@ def rmsprop(
     check_flag(centered=centered)
     if momentum is not None:
         check(FRACTION, momentum=momentum)
-    slots = full_slots(mu=centered, nu=True, trace=momentum is not None)
+    rule = Rule(
+        RMSpropState,
+        full_slots(mu=centered, nu=True, trace=momentum is not None),
+        _coefficients,
+        _update,
+        kernel="rmsprop" + "_centered" * centered + "_momentum" * (momentum is not None),
+        against_int8="centered RMSprop, which subtracts two close moments" if centered else None,
+    )
     return optimizer(
-        Rule(RMSpropState, slots, lambda t, **scalars: Coefficients(**scalars), _update),
+        rule,
         learning_rate=learning_rate,
         weight_decay=weight_decay,
         mask=mask,
         clip=clip,
         state_dtype=state_dtype,
+        rounding=rounding,
         decay=decay,
         eps=eps,
         momentum=momentum,

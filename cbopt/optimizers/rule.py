@@ -1,25 +1,23 @@
 """What an optimizer is to the driver: a rule for one leaf, and the scalars that it shares."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from cbopt import kernels
-from cbopt._core import storage
+from cbopt._core.leaves import Leaf, Scalar, Stepped
+from cbopt._core.rounding import rounded
+from cbopt.optimizers import formats
 
-Scalar = float | jax.Array
 Shape = tuple[int, ...]
 Slots = dict[str, jax.Array]
 """One leaf's state, keyed by the name of its field in the optimizer's state."""
 
-SQUARES = frozenset({"nu", "nu_col", "nu_max", "nu_row", "sum_of_squares"})
-"""The slots that hold second moments."""
-
+Operands = tuple[Any, jax.Array, jax.Array, Slots]
 LeafUpdate = Callable[[Any, jax.Array, jax.Array, Slots], tuple[jax.Array, Slots]]
+JointUpdate = Callable[[Mapping[str, Operands]], dict[str, tuple[jax.Array, Slots]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +39,9 @@ class Rule:
             path, since flax would apply the parameter's sharding to them inside its boxes.
         initial_value: what the slots hold before the first step.
         check_params: called with the parameters by `init`, to refuse what the rule cannot serve.
-        update_of: `(path, shape) -> update`, for a rule whose update differs between parameters.
+        update_all: takes the place of `update`, with its arguments and results by path, for a
+            rule that tells parameters apart or treats several at once.
+        against_int8: what int8 state does not suit here, and why.
     """
 
     state: Any
@@ -53,13 +53,8 @@ class Rule:
     reduced: tuple[str, ...] = ()
     initial_value: Scalar = 0.0
     check_params: Callable[[Any], None] = lambda _: None
-    update_of: Callable[[str, Shape], LeafUpdate] | None = None
-
-    def at(self, path: str, shape: Shape) -> "Rule":
-        """The rule for one parameter."""
-        if self.update_of is None:
-            return self
-        return dataclasses.replace(self, update=self.update_of(path, shape))
+    update_all: JointUpdate | None = None
+    against_int8: str | None = None
 
 
 def full_slots(**wanted: bool) -> Callable[[str, Shape], dict[str, Shape]]:
@@ -67,30 +62,23 @@ def full_slots(**wanted: bool) -> Callable[[str, Shape], dict[str, Shape]]:
     return lambda _, shape: {name: shape for name in wanted if wanted[name]}
 
 
-def working_dtype(*arrays: Any) -> jnp.dtype:
-    """The dtype for arithmetic on `arrays`: the widest of theirs, and at least float32."""
-    # Not by promotion, which `jax_numpy_dtype_promotion="strict"` forbids.
-    is_wide = any(jnp.result_type(x) == jnp.float64 for x in arrays)
-    return jnp.dtype(jnp.float64 if is_wide else jnp.float32)
+def step_all(
+    rule: Rule, coefficients: Mapping[str, Any], leaves: Mapping[str, Leaf], additive: bool
+) -> dict[str, Stepped]:
+    """Each leaf's new slots, and its update if `additive` or else its new parameter."""
+    if rule.update_all is None and not additive:
+        return {path: leaf_step(rule, coefficients[path], leaf) for path, leaf in leaves.items()}
+    operands = {path: _widened(coefficients[path], leaf) for path, leaf in leaves.items()}
+    if rule.update_all is None:
+        results = {path: rule.update(*own) for path, own in operands.items()}
+    else:
+        results = rule.update_all(operands)
+    return {path: _stored(leaf, *results[path], additive) for path, leaf in leaves.items()}
 
 
-def leaf_update(
-    update: LeafUpdate, coefficients: Any, param: Any, grad: Any, slots: Mapping[str, jax.Array]
-) -> tuple[jax.Array, Slots]:
-    """Runs `update` in the working dtype. The update stays in it; slots return to their own."""
-    dtype = working_dtype(param, grad, *slots.values())
-    widen = functools.partial(jnp.asarray, dtype=dtype)
-    wide = {n: widen(storage.unpack_squares(x) if n in SQUARES else x) for n, x in slots.items()}
-    delta, new = update(coefficients, widen(param), widen(grad), wide)
-    packers = {name: storage.pack_squares if name in SQUARES else storage.pack for name in slots}
-    return delta, {name: packers[name](new[name], x.dtype) for name, x in slots.items()}
-
-
-def leaf_step(
-    rule: Rule, coefficients: Any, param: jax.Array, grad: jax.Array, slots: Slots
-) -> tuple[jax.Array, Slots]:
+def leaf_step(rule: Rule, coefficients: Any, leaf: Leaf) -> Stepped:
     """One leaf's new parameter and slots, by the fastest route."""
-    return kernels.run(rule.kernel, _Applied(rule.update), coefficients, param, grad, slots)
+    return kernels.run(rule.kernel, _Applied(rule.update), coefficients, leaf)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,8 +87,26 @@ class _Applied:
 
     update: LeafUpdate
 
-    def __call__(
-        self, c: Any, param: jax.Array, grad: jax.Array, slots: Slots
-    ) -> tuple[jax.Array, Slots]:
-        delta, slots = leaf_update(self.update, c, param, grad, slots)
-        return (param.astype(delta.dtype) + delta).astype(param.dtype), slots
+    def __call__(self, coefficients: Any, leaf: Leaf) -> Stepped:
+        return _stored(leaf, *self.update(*_widened(coefficients, leaf)), False)
+
+
+def _widened(coefficients: Any, leaf: Leaf) -> Operands:
+    dtype, grad = leaf.dtype, leaf.adjustment.of(leaf.param, leaf.grad)
+    slots = {name: formats.read(name, slot).astype(dtype) for name, slot in leaf.slots.items()}
+    return coefficients, leaf.param.astype(dtype), grad.astype(dtype), slots
+
+
+def _stored(leaf: Leaf, delta: jax.Array, new: Slots, additive: bool) -> Stepped:
+    param, dither = leaf.param, leaf.dither
+    slots = {
+        name: formats.write(name, new[name], leaf.slots[name], dither, stream)
+        for stream, name in enumerate(sorted(leaf.slots), 1)
+    }
+    slope = leaf.adjustment.slope(param, leaf.grad).astype(delta.dtype)
+    if additive and (dither is None or param.dtype.itemsize > 2):
+        return Stepped(delta, slots, slope)
+    result = rounded(param.astype(delta.dtype) + delta, param.dtype, dither)
+    # An update that leads exactly to the rounded weight survives `apply_updates`.
+    result = result.astype(delta.dtype) - param.astype(delta.dtype) if additive else result
+    return Stepped(result, slots, slope)

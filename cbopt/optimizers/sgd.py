@@ -6,6 +6,7 @@ import jax
 import optax
 from jax.typing import DTypeLike
 
+from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
@@ -15,8 +16,9 @@ from cbopt._core.validation import (
     is_traced,
 )
 from cbopt.optimizers.driver import optimizer
+from cbopt.optimizers.formats import Rounding
 from cbopt.optimizers.numerics import add_scaled
-from cbopt.optimizers.rule import Rule, Scalar, Slots, full_slots
+from cbopt.optimizers.rule import Rule, Slots, full_slots
 
 
 class SGDState(NamedTuple):
@@ -78,6 +80,7 @@ def sgd(
     mask: Mask | None = None,
     clip: optax.GradientTransformation | None = None,
     state_dtype: DTypeLike | None = None,
+    rounding: Rounding | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Stochastic gradient descent.
 
@@ -95,7 +98,9 @@ def sgd(
         weight_decay: λ, added to the gradient.
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
-        state_dtype: the dtype that the state is kept in. By default at least float32.
+        state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
+        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
+            `"nearest"`, unless the state is int8.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -120,6 +125,7 @@ def sgd(
         mask=mask,
         clip=clip,
         state_dtype=state_dtype,
+        rounding=rounding,
         momentum=momentum,
         dampening=dampening,
         nesterov=nesterov,

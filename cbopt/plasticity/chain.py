@@ -2,6 +2,7 @@
 
 import optax
 
+from cbopt import clipping
 from cbopt.plasticity import nesting, pipeline
 
 
@@ -34,4 +35,7 @@ def chain(*members: optax.GradientTransformation) -> optax.GradientTransformatio
             "optimizer instead, as in cbopt.clip_weights(cbopt.redo(optimizer, ...), ...)."
         )
     middle = editors[0] if editors else len(checked) - 1
-    return pipeline.around(checked[middle], nesting.Link(checked[:middle], checked[middle + 1 :]))
+    # Unwrapped, so that they are still known for what they are.
+    pairs = zip(members, checked[:middle], strict=False)
+    before = tuple(given if clipping.only_scales(given) else own for given, own in pairs)
+    return pipeline.around(checked[middle], nesting.Link(before, checked[middle + 1 :]))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 import jax
 
 from cbopt._core.paths import PyTree
+from cbopt.plasticity.gradients import Slopes, Terms
 from cbopt.plasticity.moments.roles import RoleName
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.step import Step, Tensors
@@ -64,6 +65,14 @@ class Method:
 
     def follow(self, step: Step, state: Any, renewed: Tensors) -> Any:
         """The state after another method's reset. `renewed` has a mask for each tensor in it."""
+        return state
+
+    def _terms(self, step: Step, state: Any) -> tuple[Terms, Any]:
+        """`gradient`, for a method whose terms a kernel can take in."""
+        return self.gradient(step, state)
+
+    def _after_step(self, step: Step, state: Any, slopes: Slopes) -> Any:
+        """The state once the optimizer has run. `step` is the one that `_terms` got."""
         return state
 
     def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:

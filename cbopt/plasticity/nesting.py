@@ -8,6 +8,7 @@ import jax
 import optax
 
 from cbopt._core.paths import PyTree, leaf_paths
+from cbopt.plasticity.gradients import Gradients
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.moments.roles import register_state
@@ -25,10 +26,12 @@ class Link:
     after: Members
 
     def enter(
-        self, grads: PyTree, state: LinkState, params: PyTree, extra: Mapping[str, Any]
-    ) -> tuple[PyTree, LinkState]:
-        grads, before = _chained(self.before).update(grads, state[0], params, **extra)
-        return grads, (before, state[1])
+        self, grads: Gradients, state: LinkState, extra: Mapping[str, Any]
+    ) -> tuple[Gradients, LinkState]:
+        before = list(state[0])
+        for index, member in enumerate(self.before):
+            grads, before[index] = grads.through(member, before[index], extra)
+        return grads, (tuple(before), state[1])
 
     def leave(
         self, updates: PyTree, state: LinkState, params: PyTree, extra: Mapping[str, Any]

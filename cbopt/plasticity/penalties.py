@@ -8,23 +8,20 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
-from cbopt._core.storage import widen
-from cbopt.plasticity.step import Tensors
+from cbopt.plasticity.gradients import Terms, as_term, plus
+from cbopt.plasticity.step import Step, Tensors
 
 
-def added(grads: PyTree, terms: Tensors) -> PyTree:
-    """`grads` with `terms` added at their paths, each in its own dtype."""
-    if not terms:
-        return grads
+def _added(grads: PyTree, terms: Tensors) -> PyTree:
     leaves = leaves_by_path(grads)
-    return replace_leaves(grads, {p: _plus(leaves[p], x) for p, x in terms.items() if p in leaves})
+    return replace_leaves(grads, {p: plus(leaves[p], x) for p, x in terms.items() if p in leaves})
 
 
 def with_penalty(
     extra: Mapping[str, Any],
     penalty: Callable[[Tensors], jax.Array | float],
-    params: PyTree,
-    terms: Tensors,
+    step: Step,
+    terms: Terms,
 ) -> dict[str, Any]:
     """The keywords by which optax passes the loss, with the penalty whose gradient is `terms`."""
 
@@ -33,10 +30,10 @@ def with_penalty(
         return {path: leaves[path] for path in terms}
 
     def value(loss: jax.Array, point: PyTree) -> jax.Array:
-        return _plus(loss, penalty(own(point)))
+        return plus(loss, penalty(own(point)))
 
     def gradient(grads: PyTree, point: PyTree) -> PyTree:
-        return added(grads, jax.grad(lambda weights: jnp.asarray(penalty(weights)))(own(point)))
+        return _added(grads, jax.grad(lambda weights: jnp.asarray(penalty(weights)))(own(point)))
 
     def function(fn: Callable[..., Any], finish: Callable[[Any, PyTree], Any]) -> Any:
         # Line searches read the signature, to see which keywords to pass on.
@@ -47,8 +44,10 @@ def with_penalty(
         return penalised
 
     changes: dict[str, Callable[[Any], Any]] = {
-        "value": lambda loss: value(loss, params),
-        "grad": lambda grads: added(grads, terms),
+        "value": lambda loss: value(loss, step.params),
+        "grad": lambda grads: _added(
+            grads, {p: as_term(x, step.old[p], step.grads[p]) for p, x in terms.items()}
+        ),
         "value_fn": lambda fn: function(fn, value),
         "obj_fn": lambda fn: function(fn, value),
         "grad_fn": lambda fn: function(fn, gradient),
@@ -57,8 +56,3 @@ def with_penalty(
         name: changes[name](given) if name in changes and given is not None else given
         for name, given in extra.items()
     }
-
-
-def _plus(x: jax.Array, term: jax.Array | float) -> jax.Array:
-    wide = widen(x)
-    return (wide + jnp.asarray(term, wide.dtype)).astype(jnp.result_type(x))

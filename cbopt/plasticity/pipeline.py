@@ -15,9 +15,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cbopt import kernels
 from cbopt._core import stepping, trees
+from cbopt._core.leaves import Leaf
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.plasticity import nesting, penalties, rehearsal
+from cbopt.plasticity.gradients import Gradients
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.nesting import Link, Stage
@@ -114,17 +117,24 @@ class Nest:
                 "cbopt.keep_params(tx)."
             )
         states = nesting.split(self.stages, state)
-        step = self._begin(params, grads, extra)
-        step, grads, extras = self._gradient_stages(step, states, grads)
-        rescales = any(map(nesting.rescales, self.stages))
-        if additive or rescales:
+        tuning = stepping.tuning_of(self.optimizer)
+        is_tuned = not additive and not any(map(nesting.rescales, self.stages))
+        step = self._begin(params, grads, extra, is_tuned)
+        steps, owing, extras = self._gradient_stages(step, states, Gradients(params, grads))
+        step, reported = steps[-1], dict[str, jax.Array]()
+        if is_tuned:
+            tree, states[-1], reported = tuning.step(
+                params, states[-1], owing.tree, owing.owed, **extras[-1]
+            )
+        else:
+            grads = owing.written_out()
             tree, states[-1] = self.optimizer.update(grads, states[-1], params, **extras[-1])
             tree = self._update_stages(step, states, tree, extras)
             tree = tree if additive else stepping.apply_updates(params, tree)
-        else:
-            tree, states[-1] = stepping.step(
-                self.optimizer, params, states[-1], grads, **extras[-1]
-            )
+        slopes = owing.slopes(reported)
+        for index, stage in enumerate(self.stages):
+            if isinstance(stage, Method):
+                states[index] = stage._after_step(steps[index], states[index], slopes)
         if any(method._overrides("penalty") for method in self.methods):
             # A loss that a line search hands back to the user would get the penalty twice.
             for index, follower in enumerate(self.followers):
@@ -132,11 +142,18 @@ class Nest:
                 masks = {slot.index: True for slot in cached}
                 states[index] = follower.restart(states[index], params, masks)
         if self.edits:
-            step = dataclasses.replace(step, additive=additive, results=_results(step, tree))
+            step = dataclasses.replace(
+                step,
+                additive=additive,
+                results=_results(step, tree),
+                noise_count=tuning.noise_count(states[-1]),
+            )
             tree = replace_leaves(tree, self._weight_stages(step, states))
         return tree, nesting.join(self.stages, states)
 
-    def _begin(self, params: PyTree, grads: PyTree, extra: Mapping[str, Any]) -> Step:
+    def _begin(
+        self, params: PyTree, grads: PyTree, extra: Mapping[str, Any], is_tuned: bool
+    ) -> Step:
         if not self.methods:
             return Step({}, {}, extra, params, {}, frozenset())
         trees.check_paths(grads, params)
@@ -150,31 +167,37 @@ class Nest:
                 )
         frozen = self._frozen.paths(params) if self.edits else frozenset[str]()
         groups = frozenset[str]().union(*(method._group_names() for method in self.methods))
-        return Step(old, _floats(grads, old), extra, params, shards, frozen, groups)
+        grads = _floats(grads, old)
+        leaves = (Leaf(jnp.asarray(old[path]), jnp.asarray(x), {}) for path, x in grads.items())
+        measures = (
+            is_tuned and stepping.is_tuned(self.optimizer) and any(map(kernels.suits, leaves))
+        )
+        return Step(old, grads, extra, params, shards, frozen, groups, measures)
 
     def _gradient_stages(
-        self, step: Step, states: list[Any], grads: PyTree
-    ) -> tuple[Step, PyTree, list[Mapping[str, Any]]]:
-        """The step, the optimizer's gradients, and the keywords for each stage and for it."""
-        extras = [step.extra]
+        self, step: Step, states: list[Any], grads: Gradients
+    ) -> tuple[list[Step], Gradients, list[Mapping[str, Any]]]:
+        """The step as each stage and the optimizer get it, the gradients, and their keywords."""
+        steps, extras = [step], [step.extra]
         keeps_keywords = bool(nesting.hidden_methods(states))
         for index, stage in enumerate(self.stages):
             extra = extras[-1]
             if isinstance(stage, Link):
-                grads, states[index] = stage.enter(grads, states[index], step.params, extra)
-                if stage.before:
-                    step = dataclasses.replace(step, grads=_floats(grads, step.old))
+                grads, states[index] = stage.enter(grads, states[index], extra)
+                if stage.before and self.methods:
+                    step = dataclasses.replace(step, grads=_floats(grads.written_out(), step.old))
             else:
-                terms, states[index] = stage.gradient(step, states[index])
-                grads = penalties.added(grads, terms)
+                terms, states[index] = stage._terms(step, states[index])
+                grads = grads.plus(terms, step.old, step.grads)
                 if stage._overrides("penalty"):
                     penalty = functools.partial(stage.penalty, state=states[index])
-                    extra = penalties.with_penalty(extra, penalty, step.params, terms)
+                    extra = penalties.with_penalty(extra, penalty, step, terms)
                 if not keeps_keywords:
                     own = (*stage.keywords, "param_specs")
                     extra = {name: value for name, value in extra.items() if name not in own}
+            steps.append(step)
             extras.append(extra)
-        return step, grads, extras
+        return steps, grads, extras
 
     def _update_stages(
         self, step: Step, states: list[Any], updates: PyTree, extras: list[Mapping[str, Any]]

@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cbopt._core.blocks import Blocks
 from cbopt._core.paths import PyTree, nearest, replace_leaves
+from cbopt._core.rounding import Dither, rounded
 from cbopt._core.storage import widen
 from cbopt._core.trees import Mask, selected
 from cbopt._core.validation import check_choice
@@ -22,7 +24,7 @@ from cbopt.plasticity.moments import mending
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.moments.mending import Region
 from cbopt.plasticity.moments.roles import Role
-from cbopt.plasticity.moments.slots import Change, Moments, Slot
+from cbopt.plasticity.moments.slots import Change, Moments, Slot, scales_of
 from cbopt.plasticity.shards import Shard, put
 
 Tensors = dict[str, jax.Array]
@@ -64,7 +66,10 @@ class Step:
     shards: Mapping[str, Shard]
     frozen: frozenset[str]
     groups: frozenset[str] = frozenset()
+    # Whether the optimizer's kernels find the slopes from an anchor, at next to no cost.
+    measures: bool = False
     additive: bool = False
+    noise_count: jax.Array | None = None
     results: Tensors = dataclasses.field(default_factory=dict)
     followers: Sequence[Follower] = ()
     states: tuple[PyTree, ...] = ()
@@ -80,7 +85,8 @@ class Step:
         results, shifts = dict(self.results), {}
         for path, value in values.items():
             before = self.weight(path)
-            value = jnp.asarray(value).astype(before.dtype)
+            dither = None if self.noise_count is None else Dither.of(self.noise_count, f"~{path}")
+            value = rounded(jnp.asarray(value), before.dtype, dither)
             results[path] = self._assign(path, results[path], value != before, value)
             shifts[path] = widen(self._weight(path, results[path])) - widen(before)
         step, states = dataclasses.replace(self, results=results), []
@@ -161,6 +167,10 @@ class Step:
             return self
         found = self._slots(resets, moments)
         leaves = [jax.tree.leaves(state) for state in self.states]
+        scales = [*map(scales_of, self.states)]
+        for own, pairs in zip(leaves, scales, strict=True):
+            for index, other in pairs.items():
+                own[index] = Blocks(own[index], own[other])
         mended: dict[str | None, list[tuple[int, Slot]]] = {path: [] for path in resets}
         for owner, (_, _, slots) in enumerate(found):
             for slot in slots:
@@ -193,7 +203,9 @@ class Step:
         happened = _any(reset.happens for each in resets.values() for reset in each)
         mask_of = functools.cache(lambda path: mending.union(regions(path)))
         states = []
-        for (follower, state, slots), own in zip(found, leaves, strict=True):
+        for (follower, state, slots), own, coded in zip(found, leaves, scales, strict=True):
+            for index, other in coded.items():
+                own[index], own[other] = own[index]
             state = jax.tree.unflatten(jax.tree.structure(state), own)
             masks = {
                 slot.index: happened if slot.path is None else mask_of(slot.path)

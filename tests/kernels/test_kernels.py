@@ -8,10 +8,14 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import cbopt
+from cbopt._core import blocks
+from cbopt._core.leaves import Adjustment, Leaf
 from cbopt.kernels import route
+from cbopt.optimizers import formats, states
 from tests.contract import check_export, random_like, stepper, through_update, train
 
 pytestmark = pytest.mark.skipif(not cbopt.cpu_kernels(), reason="the CPU kernels are not in use")
@@ -22,9 +26,31 @@ KERNELS = {
     "adagrad": cbopt.adagrad(0.1, lr_decay=0.1, initial_accumulator_value=0.1, weight_decay=0.1),
     "adam": cbopt.adam(0.1, eps=0.01, weight_decay=0.1),
     "amsgrad": cbopt.adamw(0.1, 0.5, 0.5, weight_decay=0.1, amsgrad=True, cautious=True),
+    "adan": cbopt.adan(0.1, weight_decay=0.1),
+    "rmsprop": cbopt.rmsprop(0.01, weight_decay=0.1),
+    "centered": cbopt.rmsprop(0.01, 0.5, momentum=0.9, centered=True),
     "lion": cbopt.lion(0.1, weight_decay=0.1),
     "lamb": cbopt.lamb(0.1, weight_decay=0.1),
     "adafactor": cbopt.adafactor(0.1, clip_threshold=0.5, weight_decay=0.1),
+}
+HALF = {"state_dtype": jnp.bfloat16, "rounding": "stochastic"}
+CODED = {"state_dtype": jnp.int8}
+NARROW = {
+    "adamw, bfloat16": cbopt.adamw(0.1, **HALF),
+    "adamw, int8": cbopt.adamw(0.1, **CODED),
+    "amsgrad, nearest": cbopt.adam(0.1, amsgrad=True, state_dtype=jnp.bfloat16),
+    "adan, int8": cbopt.adan(0.1, **CODED),
+    "lamb, int8": cbopt.lamb(0.1, **CODED),
+    "rmsprop, int8": cbopt.rmsprop(0.01, momentum=0.9, **CODED),
+    "centered, bfloat16": cbopt.rmsprop(0.01, 0.5, centered=True, **HALF),
+    "adafactor": cbopt.adafactor(0.1, rounding="stochastic"),
+}
+CLIP, KEY = optax.clip_by_global_norm(1.0), jax.random.key(0)
+ADJUSTED = {
+    "clip": cbopt.adam(0.1, eps=0.01, clip=CLIP),
+    "chain": cbopt.chain(cbopt.clip_by_tensor_norm(1.0), CLIP, cbopt.lamb(0.1, eps=0.01)),
+    "l2_init, clip": cbopt.l2_init(cbopt.adafactor(0.1, clip=CLIP), strength=5.0),
+    "plastic": cbopt.chain(CLIP, cbopt.plastic(cbopt.adamw(0.1, eps=0.01), key=KEY)),
 }
 each_kernel = pytest.mark.parametrize("tx", KERNELS.values(), ids=KERNELS)
 # Sizes on both sides of a vector, of a band of rows and of a task.
@@ -35,6 +61,7 @@ MORE_SHAPES = [(1,), (3, 0), (31,), (33, 1), (1, 40_001), (32_768,), (700, 9, 3,
 @pytest.fixture(autouse=True)
 def kernels_for_all_sizes(monkeypatch):
     monkeypatch.setattr(route, "MIN_KERNEL_SIZE", 0)
+    monkeypatch.setattr(blocks, "LEAST_ENTRIES", 0)
 
 
 def leaves(shapes, dtype=np.float32, seed=7):
@@ -103,6 +130,69 @@ def test_non_finite_values_spread_as_in_the_rule(tx, dtype, monkeypatch):
     assert_rounding_apart(actual, list(itertools.starmap(stepper(tx, {}), inputs)))
 
 
+def values(params, state):
+    """All that a step has stored, in float32."""
+    slots = [(name, x) for name, field in states.split(state).items() for x in field.values()]
+    return [np.asarray(x, "f4") for x in (*params, *itertools.starmap(formats.read, slots))]
+
+
+@pytest.mark.parametrize("tx", NARROW.values(), ids=NARROW)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float32, marks=pytest.mark.slow)])
+def test_narrow_formats_round_as_in_the_rule(tx, dtype, monkeypatch):
+    """XLA fuses products and sums, so a few entries fall on the other side of their noise."""
+    shapes = [(64,), (3, 5, 64), (65_600,)]
+    params, gradients = leaves(shapes, dtype), [leaves(shapes, dtype, seed) for seed in range(3)]
+    spread = np.geomspace(1e-7, 1, 64)  # beyond the range of a block
+    for grads, bad in zip(gradients, (0, 1e25, np.nan), strict=True):
+        grads[1] = (grads[1] * spread).at[0, 0, 5].set(bad).astype(dtype)
+    state = jax.jit(tx.init)(params)
+    kernel = stepper(tx, {}).lower(params, state, params).compile()
+    assert kernel.as_text().count('target="cbopt_step"') == 3
+    monkeypatch.setenv("CBOPT_CPU_KERNELS", "0")
+    rule = stepper(tx, {})
+    for grads in gradients:
+        expected = values(*rule(params, state, grads))
+        params, state = kernel(params, state, grads)
+        for a, b in zip(values(params, state), expected, strict=True):
+            np.testing.assert_allclose(a, b, rtol=1 / 8, atol=1e-5)
+            differ = ~np.isclose(a, b, rtol=1e-5, atol=1e-6 * (dtype == "f4"), equal_nan=True)
+            assert differ.sum() <= 1 + differ.size // 500
+
+
+@pytest.mark.parametrize("tx", ADJUSTED.values(), ids=ADJUSTED)
+def test_clips_and_pulls_inside_a_kernel_match_the_rule(tx, monkeypatch):
+    gradients = [leaves(SHAPES, seed=seed) for seed in range(3)]
+    assert_matches_rule(tx, leaves(SHAPES), gradients, monkeypatch)
+
+
+def test_rewind_damps_and_pulls_alike_with_slopes_from_a_kernel():
+    tx, (start, noise) = cbopt.rewind(cbopt.adam(1e-3)), leaves([(700,), (60, 700)])
+    moved = start + 1
+    gradients = noise.at[40:].add(1.0)  # The data change, and going back now helps.
+
+    def run(route):
+        def body(carry, grad):
+            return route(tx, *carry, grad), None
+
+        return jax.lax.scan(body, (moved, tx.init(start)), gradients)[0]
+
+    actual = run(cbopt.step)
+    assert_rounding_apart(actual, run(through_update))
+    assert np.mean(actual[0] - start) < 0.5
+
+
+@pytest.mark.parametrize("name", ["adamw, int8", "lamb, int8", "adafactor"])
+def test_each_vector_width_gives_the_same_bits(name, monkeypatch):
+    tx, params = cbopt.chain(CLIP, NARROW[name]), leaves([(192, 333)], jnp.bfloat16)
+    results = []
+    for bits in (128, 256, 512):
+        monkeypatch.setattr(route, "VECTOR_BITS", bits)
+        for cached in (route._run, route._measure):
+            cached.clear_cache()
+        results.append(train(stepper(tx, {}), params, tx.init(params)))
+    chex.assert_trees_all_equal(*results)
+
+
 @each_kernel
 def test_inputs_that_were_not_donated_stay_intact(tx):
     params = leaves([(40_000,)])
@@ -124,8 +214,9 @@ def test_one_array_as_parameter_gradient_and_state(tx, donate):
     assert_rounding_apart(actual, jax.jit(functools.partial(step, through_update))(x))
 
 
-@each_kernel
-def test_donation_needs_no_temporary_like_the_parameters(tx):
+@pytest.mark.parametrize("name", NARROW | ADJUSTED | KERNELS)
+def test_donation_needs_no_temporary_like_the_parameters(name):
+    tx = (NARROW | ADJUSTED | KERNELS)[name]
     params = [jax.ShapeDtypeStruct((1000, 1000), jnp.float32)] * 2
     step = stepper(tx, {}, donate_argnums=(0, 1))
     compiled = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
@@ -133,9 +224,9 @@ def test_donation_needs_no_temporary_like_the_parameters(tx):
     assert "f32[1000,1000]{1,0} copy(" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("name", ["adam", "lamb", "adafactor"])
+@pytest.mark.parametrize("name", ["adamw, int8", "chain", "adafactor"])
 def test_concurrent_calls_give_the_same_bits(name):
-    tx, params = KERNELS[name], leaves([(300, 500), (100_000,)])
+    tx, params = (NARROW | ADJUSTED | KERNELS)[name], leaves([(320, 500), (100_000,)])
     run = functools.partial(train, stepper(tx, {}), params, tx.init(params))
     expected = run()
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
@@ -174,7 +265,7 @@ def test_other_platforms_use_the_rule(tx):
     check_export(tx, leaves([(5, 7)]))
 
 
-def test_only_large_leaves_with_wide_state_take_the_kernel(monkeypatch):
+def test_only_large_leaves_in_known_formats_take_the_kernel(monkeypatch):
     monkeypatch.setattr(route, "MIN_KERNEL_SIZE", 100)
 
     def calls(tx, params):
@@ -184,7 +275,10 @@ def test_only_large_leaves_with_wide_state_take_the_kernel(monkeypatch):
     assert calls(cbopt.adam(0.1), params) == 1
     assert calls(cbopt.adam(0.1, clip=cbopt.clip_by_tensor_norm(1.0)), params) == 1
     assert calls(cbopt.by_path({"*": cbopt.adam(0.1), "1": cbopt.lion(0.1)}), params) == 1
-    assert calls(cbopt.adam(0.1, state_dtype=jnp.bfloat16), params) == 0
+    assert calls(cbopt.adam(0.1, state_dtype=jnp.bfloat16), params) == 1
+    assert calls(cbopt.adam(0.1, state_dtype=jnp.float16), params) == 0
+    assert calls(cbopt.adafactor(state_dtype=jnp.bfloat16), params) == 0
+    assert calls(cbopt.adam(0.1, **CODED), leaves([(127,), (128,)])) == 1
     assert calls(cbopt.adam(0.1), leaves([(100,)], np.float16)) == 0
     assert calls(cbopt.sgd(0.1, 0.9), params) == 0
     assert calls(cbopt.sgd(0.1, 0.9), leaves([(99,), (100,), (25_401,)])) == 2
@@ -201,18 +295,28 @@ def test_a_mesh_of_one_device(kind):
         assert_rounding_apart([jax.jit(step)(x), jax.jit(mapped)(x)], [expected] * 2)
 
 
+def codes(size, scales):
+    return blocks.Blocks(np.zeros(size, np.int8), np.zeros(scales, np.int16))
+
+
 @pytest.mark.parametrize(
-    ("kernel", "coefficients", "grad", "slots", "complaint"),
+    ("kernel", "coefficients", "changes", "complaint"),
     [
-        ("newton", 6, 8, [8], "none named newton"),
-        ("lion", 5, 8, [8], "number of coefficients"),
-        ("lion", 6, 7, [8], "gradient size"),
-        ("lion", 6, 8, [], "number of slots"),
-        ("lion", 6, 8, [7], "slot has the wrong size"),
+        ("newton", 6, {}, "newton: there is none of that name"),
+        ("lion", 5, {}, "number of coefficients"),
+        ("lion", 6, {"grad": np.ones(63, "f4")}, "gradient size"),
+        ("lion", 6, {"grad": np.ones(64, "f2")}, "unsupported dtypes"),
+        ("lion", 6, {"adjustment": Adjustment(anchor=np.ones(63, "f4"))}, "anchor size"),
+        ("lion", 6, {"slots": {}}, "number of slots"),
+        ("lion", 6, {"slots": dict.fromkeys("abcde", np.ones(64, "f4"))}, "number of slots"),
+        ("lion", 6, {"slots": {"mu": np.ones(63, "f4")}}, "slot has the wrong size"),
+        ("lion", 6, {"slots": {"mu": np.ones(64, np.int8)}}, "slot has the wrong size or dtype"),
+        ("lion", 6, {"slots": {"mu": codes(64, 2)}}, "scales do not fit"),
+        ("lion", 6, {"slots": {"mu": codes(64, 1)}}, "need stochastic rounding"),
+        ("adafactor", 8, {"slots": {"nu": codes(64, 1)}}, "slot has the wrong size or dtype"),
     ],
 )
-def test_a_call_that_does_not_fit_is_refused(kernel, coefficients, grad, slots, complaint):
-    state = {str(i): jnp.ones(size) for i, size in enumerate(slots)}
-    arguments = [jnp.ones(())] * coefficients, jnp.ones(8), jnp.ones(grad), state
+def test_a_call_that_does_not_fit_is_refused(kernel, coefficients, changes, complaint):
+    leaf = Leaf(jnp.ones(64), jnp.ones(64), {"mu": jnp.ones(64)})._replace(**changes)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=complaint):
-        jax.block_until_ready(route._call(kernel, *arguments))
+        jax.block_until_ready(route._call_step(kernel, [jnp.ones(())] * coefficients, leaf))

@@ -81,3 +81,22 @@ def test_nnx_with_sharding_annotations(tx, kind):
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         nnx.jit(lambda m, o: o.update(m, nnx.state(m, nnx.Param)))(model, optimizer)
     assert np.all(np.asarray(model.kernel[...]) < 1)
+
+
+@each_mesh
+@pytest.mark.parametrize(
+    ("shape", "spec"),
+    [((32, 128), (None, "x")), ((64, 64), (None, "x")), ((128, 33), ("x",)), ((66, 67), ("x",))],
+)
+def test_int8_state_is_sharded_and_rounds_as_on_one_device(kind, shape, spec):
+    tx, x = cbopt.lion(0.01, state_dtype=jnp.int8), random_like(np.zeros(shape, jnp.bfloat16))
+    expected = stepper(tx, {})(x, tx.init(x), x)
+    with mesh(kind):
+        x = jax.device_put(x, jax.P(*spec))
+        state = tx.init(x)
+        stepped = stepper(tx, {})(x, state, x)
+    assert_close(jax.device_get(stepped), expected)
+    for each in (state, stepped[1]):
+        assert each.codes.mu.sharding.is_equivalent_to(x.sharding, 2)
+        if shape in ((32, 128), (128, 33)):  # Each device holds whole blocks.
+            assert not each.scales["mu"][""].is_fully_replicated

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import cbopt
-from tests.plasticity.inner_optimizers import OPTIMIZERS, REFUSED
+from tests.plasticity.inner_optimizers import LR, OPTIMIZERS, REFUSED
 from tests.plasticity.networks import ROUTES, eager, mlp, noise_like, resets, stepper
 
 PARAMS, UNITS = mlp((4, 6, 5))
@@ -118,7 +118,11 @@ def test_a_new_unit_steps_like_its_peers(name):
     counts = jnp.stack([jnp.arange(1, 322), jnp.arange(302, 623)])
     sizes, anew = jax.lax.map(lambda c: jax.lax.scan(body, (params, tx.init(params)), c)[1], counts)
     fresh, own, peers = anew[:20, 0].max(), sizes[301:, UNIT].max(), sizes[301:, 0].max()
-    assert 0 < own <= 1.5 * max(fresh, peers)
+    if name == "optax.optimistic_gradient_descent":
+        # Its step is η(2g − the previous g), and a new unit's previous g is zero.
+        np.testing.assert_allclose(sizes[301:304, UNIT], [2 * LR, LR, LR], rtol=1e-4)
+    else:
+        assert 0 < own <= 1.5 * max(fresh, peers)
 
 
 def test_keep_accepts_such_state():

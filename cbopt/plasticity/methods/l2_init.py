@@ -9,9 +9,11 @@ import optax
 from jax.typing import ArrayLike
 
 from cbopt._core import trees
+from cbopt._core.leaves import Adjustment, Scalar
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.storage import scaled, widen
 from cbopt._core.validation import NONNEGATIVE, check, real
+from cbopt.plasticity.gradients import Terms
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.step import Step, Tensors
@@ -62,7 +64,7 @@ def l2_init(
 
 @dataclasses.dataclass(frozen=True)
 class _L2Init(Method):
-    strength: ArrayLike
+    strength: Scalar
     mask: trees.Mask | None
 
     name = "l2_init"
@@ -74,9 +76,9 @@ class _L2Init(Method):
         copies = {path: jnp.copy(x) for path, x in trees.selected(self.mask, params).items()}
         return L2InitState(trees.mirror(params, copies), None)
 
-    def gradient(self, step: Step, state: L2InitState) -> tuple[Tensors, L2InitState]:
-        distances = _distances({path: step.old[path] for path in step.grads}, state)
-        return {path: scaled(self.strength, x) for path, x in distances.items()}, state
+    def _terms(self, step: Step, state: L2InitState) -> tuple[Terms, L2InitState]:
+        anchors = leaves_by_path(state.anchor).items()
+        return {p: Adjustment(None, self.strength, x) for p, x in anchors if p in step.grads}, state
 
     def penalty(self, weights: Tensors, state: L2InitState) -> jax.Array | float:
         squares = (jnp.sum(jnp.square(x)) for x in _distances(weights, state).values())

@@ -9,11 +9,14 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from cbopt import kernels
 from cbopt._core import trees
+from cbopt._core.leaves import Adjustment
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.storage import scaled, widen
 from cbopt._core.validation import FRACTION, NONNEGATIVE, check, real
 from cbopt.plasticity import rehearsal
+from cbopt.plasticity.gradients import Slopes, Terms
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.pipeline import wrap
@@ -125,18 +128,41 @@ class _Rewind(Method):
         records = [jnp.zeros((), jnp.int32), *(jnp.zeros(s, jnp.float32) for s in shapes)]
         return RewindState(trees.mirror(params, copies), *vary_like(records, params), None)  # type: ignore[call-arg]
 
-    def gradient(self, step: Step, state: RewindState) -> tuple[Tensors, RewindState]:
+    def _terms(self, step: Step, state: RewindState) -> tuple[Terms, RewindState]:
         anchors = _anchors(state)
         if not anchors:
             return {}, state
-        slopes = jnp.stack([_slope(step, path, anchor) for path, anchor in anchors.items()])
-        # A step without a usable gradient says nothing, and must not spoil the averages.
-        is_read = jnp.isfinite(slopes.sum()) & jnp.any(slopes != 0)
-        read, damping = self._read(state._replace(anchor=None, inner_state=None), slopes)
-        read = optax.tree.where(is_read, read, state._replace(anchor=None, inner_state=None))
-        excess = jnp.where(is_read, damping - 1, 0)
-        terms = {p: scaled(excess, widen(step.grads[p])) for p in anchors if p in step.grads}
-        return terms, read._replace(anchor=state.anchor, inner_state=state.inner_state)
+        # Only damping needs the slopes this early. If it is out of the question, and the
+        # optimizer's own pass will find them, the weights are not read a second time.
+        is_wanted = state.trend > 1
+        slopes = [_slope(step, path, anchor, is_wanted) for path, anchor in anchors.items()]
+        read, damping = self._read_if_usable(state, slopes)
+        terms = {
+            path: Adjustment(damping, anchor=anchor if step.measures else None)
+            for path, anchor in anchors.items()
+            if path in step.grads
+        }
+        return terms, state if step.measures else read
+
+    def _after_step(self, step: Step, state: RewindState, slopes: Slopes) -> RewindState:
+        if not step.measures or not _anchors(state):
+            return state
+        found = [
+            slopes[path][1].astype(jnp.float32)
+            if path in slopes and slopes[path][0] is anchor
+            else _slope(step, path, anchor, True)
+            for path, anchor in _anchors(state).items()
+        ]
+        return self._read_if_usable(state, found)[0]
+
+    def _read_if_usable(
+        self, state: RewindState, each: list[jax.Array]
+    ) -> tuple[RewindState, jax.Array]:
+        """A step without a usable gradient says nothing, and must not spoil the averages."""
+        slopes, records = jnp.stack(each), state._replace(anchor=None)
+        is_usable = jnp.isfinite(slopes.sum()) & jnp.any(slopes != 0)
+        read, damping = optax.tree.where(is_usable, self._read(records, slopes), (records, 1))
+        return read._replace(anchor=state.anchor), damping
 
     def _read(self, state: RewindState, slopes: jax.Array) -> tuple[RewindState, jax.Array]:
         """The state after one reading, and the factor for the gradient."""
@@ -194,9 +220,17 @@ def _anchors(state: RewindState) -> Tensors:
     return dict(sorted(leaves_by_path(state.anchor).items()))
 
 
-def _slope(step: Step, path: str, anchor: jax.Array) -> jax.Array:
+def _slope(step: Step, path: str, anchor: jax.Array, is_wanted: ArrayLike) -> jax.Array:
     if path not in step.grads:
         return jnp.zeros((), jnp.float32)
-    distance = widen(step.old[path]) - widen(anchor)
-    product = step.grads[path].astype(distance.dtype) * distance
-    return step.shards[path].whole_sum(product, ()).reshape(()).astype(jnp.float32)
+    weight, grad, shard = (
+        jnp.asarray(step.old[path]),
+        jnp.asarray(step.grads[path]),
+        step.shards[path],
+    )
+    if step.measures:
+        return kernels.slope(weight, grad, anchor, is_wanted).astype(jnp.float32)
+    distance = widen(weight) - widen(anchor)
+    return (
+        shard.whole_sum(grad.astype(distance.dtype) * distance, ()).reshape(()).astype(jnp.float32)
+    )

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cbopt._core import blocks
+from cbopt._core.blocks import Blocks
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path
 from cbopt.plasticity.moments.probing import Probe
-from cbopt.plasticity.moments.slots import Change, Slot, find_slots
+from cbopt.plasticity.moments.slots import Change, Slot, find_slots, scales_of
 from cbopt.plasticity.shards import put
 
 
@@ -45,7 +47,13 @@ class Follower:
         arrays = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, params)
         initial, paths = leaves_by_path(self.tx.init(arrays)), leaf_paths(state)
         leaves, treedef = jax.tree.flatten(state)
+        scales = scales_of(state)
         for index, mask in masks.items():
-            if not jnp.issubdtype(jnp.result_type(leaves[index]), jax.dtypes.prng_key):
-                leaves[index] = put(mask, initial[paths[index]], jnp.asarray(leaves[index]))
+            start, other = initial[paths[index]], scales.get(index)
+            if other is not None and other not in masks:
+                old = blocks.decode(Blocks(leaves[index], leaves[other]))
+                new = put(mask, blocks.decode(Blocks(start, initial[paths[other]])), old)
+                leaves[index], leaves[other] = blocks.encode(new, start.dtype)
+            elif not jnp.issubdtype(jnp.result_type(leaves[index]), jax.dtypes.prng_key):
+                leaves[index] = put(mask, start, jnp.asarray(leaves[index]))
         return jax.tree.unflatten(treedef, leaves)

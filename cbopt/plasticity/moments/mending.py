@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cbopt._core import storage
+from cbopt._core import blocks, storage
+from cbopt._core.blocks import Blocks
+from cbopt._core.leaves import Stored
 from cbopt._core.storage import widen
 from cbopt.plasticity.guards import when
 from cbopt.plasticity.moments.roles import Role
@@ -38,13 +40,16 @@ def union(regions: Sequence[Region]) -> jax.Array:
 
 def mend(
     slot: Slot,
-    leaf: jax.Array,
+    leaf: Stored,
     regions: Sequence[Region],
     shard: Shard,
     weights: tuple[jax.Array, jax.Array],
     keep: ArrayLike | None,
-) -> jax.Array:
+) -> Stored:
     """`weights` are the tensor before and after the reset, which kept the share `keep` of it."""
+    if isinstance(leaf, Blocks):
+        mended = mend(slot, blocks.decode(leaf), regions, shard, weights, keep)
+        return blocks.encode(jnp.asarray(mended), leaf.codes.dtype)
     if slot.role in (Role.WEIGHTS, Role.ANCHOR):
         before, after = map(widen, weights)
         value = after if keep is None else after + keep * (widen(leaf) - before)

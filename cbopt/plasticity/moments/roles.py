@@ -94,6 +94,7 @@ _CBOPT = {
     "AdafactorState": _roles(factor="nu nu_row nu_col"),
     "AdamState": _roles(first="mu", packed="nu nu_max"),
     "AdanState": _roles(first="mu mu_diff previous_grad", packed="nu"),
+    "Int8State": _roles(shared="scales"),  # they go with their codes
     "KeepParamsState": _roles(weights="params"),
     "LAMBState": _roles(first="mu", packed="nu"),
     "LBFGSState": _roles(shared="count", cache="value", history="*"),

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbopt._core.blocks import Blocks, Int8State
 from cbopt._core.paths import PyTree, is_box, join, leaf_paths
+from cbopt.optimizers import states
 from cbopt.plasticity.moments.probing import Probe, ProbeError
 from cbopt.plasticity.moments.roles import Role, roles_of
 
@@ -100,6 +102,21 @@ def find_slots(
         elif place:
             slots.append(Slot(index, _treatment(role, change), *place))
     return slots
+
+
+def scales_of(state: PyTree) -> dict[int, int]:
+    """For each leaf that holds int8 codes, the index of their scales."""
+
+    def coded(tree: PyTree) -> list[Int8State]:
+        nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Int8State))
+        return [node for node in nodes if isinstance(node, Int8State)]
+
+    if not coded(state):
+        return {}
+    leaves, structure = jax.tree.flatten(state)
+    fields = map(states.split, coded(jax.tree.unflatten(structure, range(len(leaves)))))
+    slots = (slot for each in fields for field in each.values() for slot in field.values())
+    return dict(slot for slot in slots if isinstance(slot, Blocks))  # type: ignore[misc]
 
 
 def _treatment(role: Role, change: Change) -> Role:

@@ -9,6 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from cbopt._core.rounding import axis_steps, scramble
 from cbopt.plasticity.shards import Shard
 
 
@@ -40,22 +41,12 @@ def uniform(seed: jax.Array, like: jax.Array, shard: Shard | None = None) -> jax
     """Float32 values in (-1, 1), with the shape and sharding of `like`."""
     shape = like.shape if shard is None else shard.whole_shape
     position = jnp.zeros_like(like, jnp.uint32)
-    for axis, length in enumerate(shape):
-        stride = jnp.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        along = [length if other == axis else 1 for other in range(len(shape))]
-        steps = (jnp.arange(length, dtype=jnp.uint32) * stride).reshape(along)
+    for steps in axis_steps(shape):
         position += steps if shard is None else shard.local(steps)
-    bits = _scramble(_scramble(position ^ seed[0]) + seed[1])
+    bits = scramble(scramble(position ^ seed[0]) + seed[1])
     odd = (bits >> 8 | 1).astype(jnp.int32)  # so that the values are symmetric and never ±1
     return odd.astype(jnp.float32) * 2.0**-23 - 1
 
 
 def normal(seed: jax.Array, like: jax.Array, shard: Shard | None = None) -> jax.Array:
     return math.sqrt(2) * jax.lax.erf_inv(uniform(seed, like, shard))
-
-
-def _scramble(x: jax.Array) -> jax.Array:
-    # The constants are those of MurmurHash3's finaliser.
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = (x ^ x >> shift) * jnp.uint32(factor)
-    return x ^ x >> 16

@@ -1,0 +1,82 @@
+"""`Leaf`: one parameter in one step, as the kernels and the jax.numpy rules both take it."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cbopt._core.blocks import Blocks
+from cbopt._core.rounding import Dither
+
+Scalar = float | jax.Array
+Stored = jax.Array | Blocks
+
+
+class Adjustment(NamedTuple):
+    """A change to a gradient that a kernel makes on its way: g ← scale·g + pull·(θ − anchor).
+
+    With an anchor, pulled or not, the step also reports the slope ⟨g, θ − anchor⟩.
+    """
+
+    scale: Scalar | None = None
+    pull: Scalar | None = None
+    anchor: jax.Array | None = None
+
+    def scaled(self, factor: Scalar) -> "Adjustment":
+        """This change, and then a scaling."""
+        dtype = working_dtype(factor, self.scale, self.pull)
+
+        def times(x: Scalar) -> jax.Array:
+            return jnp.asarray(factor, dtype) * jnp.asarray(x, dtype)
+
+        scale = factor if self.scale is None else times(self.scale)
+        return Adjustment(scale, None if self.pull is None else times(self.pull), self.anchor)
+
+    def of(self, param: jax.Array, grad: jax.Array) -> jax.Array:
+        """The changed gradient, in at least float32."""
+        dtype = working_dtype(param, grad)
+        grad = jnp.asarray(grad, dtype)
+        if self.scale is not None:
+            grad = jnp.asarray(self.scale, dtype) * grad
+        if self.pull is not None:
+            grad = grad + jnp.asarray(self.pull, dtype) * self._distance(param, dtype)
+        return grad
+
+    def slope(self, param: jax.Array, grad: jax.Array) -> jax.Array:
+        dtype = working_dtype(param, grad)
+        if self.anchor is None:
+            return jnp.zeros((), dtype)
+        return jnp.sum(jnp.asarray(grad, dtype) * self._distance(param, dtype))
+
+    def _distance(self, param: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        return jnp.asarray(param, dtype) - jnp.asarray(self.anchor, dtype)
+
+
+class Leaf(NamedTuple):
+    """A parameter, its gradient, and its state by field. Without a dither it rounds to nearest."""
+
+    param: jax.Array
+    grad: jax.Array
+    slots: dict[str, Stored]
+    adjustment: Adjustment = Adjustment()
+    dither: Dither | None = None
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """That of the arithmetic."""
+        return working_dtype(self.param, self.grad, self.slots)
+
+
+class Stepped(NamedTuple):
+    """A leaf's new parameter or its update, its new state, and its `Adjustment`'s slope."""
+
+    result: jax.Array
+    slots: dict[str, Stored]
+    slope: jax.Array
+
+
+def working_dtype(*trees: Any) -> jnp.dtype:
+    """The dtype for arithmetic on these arrays: the widest of theirs, and at least float32."""
+    # Not by promotion, which `jax_numpy_dtype_promotion="strict"` forbids.
+    is_wide = any(jnp.result_type(x) == jnp.float64 for x in jax.tree.leaves(trees))
+    return jnp.dtype(jnp.float64 if is_wide else jnp.float32)

@@ -1,0 +1,57 @@
+// What the entry points hand to the arithmetic, which is compiled once for each instruction set.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace cbopt {
+
+// The last two are the codes of cbopt/_core/blocks.py.
+enum class Format { kFloat32, kFloat64, kBFloat16, kSignedCodes, kSquareCodes };
+
+constexpr int kBlock = 64;
+constexpr int kMostSlots = 4;
+
+struct Tensor {
+  void* data = nullptr;
+  int64_t size = 0;
+  Format format = Format::kFloat32;
+  int16_t* scales = nullptr;  // For codes, one for each block.
+};
+
+// One parameter with its gradient and state. Arithmetic is in float64 if the gradient is.
+struct Call {
+  void* pool;
+  std::string_view kernel;
+  Tensor coefficients, param, grad, anchor;
+  std::array<Tensor, kMostSlots> slots;
+  int slot_count = 0;
+  // The rule sees scale * grad + pull * (param - anchor).
+  double scale = 1, pull = 0;
+  bool is_stochastic = false;
+  uint32_t count = 0, salt = 0;
+  // The parameter's last two axes, or zero if it has fewer.
+  int64_t rows = 0, columns = 0;
+};
+
+struct Sums {
+  double param = 0, update = 0;  // Squared norms.
+  double slope = 0;              // The sum of grad * (param - anchor).
+};
+
+// Calls run(task, 0), ..., run(task, count - 1) in any order, and returns when all are done.
+void RunTasks(void* pool, int64_t count, const void* task, void (*run)(const void*, int64_t));
+
+// Each runs the kernel, and returns null or why it does not fit the call.
+namespace baseline {
+const char* Run(const Call& call, Sums& sums);
+}
+namespace avx2 {
+const char* Run(const Call& call, Sums& sums);
+}
+namespace avx512 {
+const char* Run(const Call& call, Sums& sums);
+}
+
+}  // namespace cbopt

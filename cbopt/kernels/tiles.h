@@ -1,0 +1,187 @@
+// Walks over a leaf a tile at a time, so that a rule sees plain arrays of T whatever is stored.
+#pragma once
+
+#include "formats.h"
+
+namespace cbopt::CBOPT_VARIANT {
+
+// A part of a leaf. `grad` has been scaled and pulled.
+template <typename T>
+struct Tile {
+  int64_t begin, size;
+  T* param;
+  const T* grad;
+  std::array<T*, kMostSlots> slots;
+};
+
+// What a pass does, as bits. With kCached it has just read the same entries.
+enum Access { kGrad = 1, kParam = 2, kSlots = 4, kWrite = 8, kSlope = 16, kCached = 32 };
+
+template <typename T>
+class Tiles {
+ public:
+  Tiles(const Call& call, int access)
+      : call_(call),
+        access_(access),
+        slot_count_(access & kSlots ? call.slot_count : 0),
+        has_anchor_(call.anchor.size > 0 && access & kGrad && (call.pull != 0 || access & kSlope)),
+        has_param_(access & kParam || has_anchor_) {
+    for (int stream = 0; stream <= slot_count_; ++stream) noises_[stream] = NoiseOf(call, stream);
+    if (access & kCached) return;
+    if (access & kGrad) Follow(call.grad);
+    if (has_param_) Follow(call.param);
+    if (has_anchor_) Follow(call.anchor);
+    for (int slot = 0; slot < slot_count_; ++slot) Follow(call.slots[slot]);
+  }
+
+  // Calls visit(tile) over [begin, end). Codes need both ends at the edge of a block.
+  template <typename Visit>
+  CBOPT_INLINE void Walk(int64_t begin, int64_t end, Visit visit) {
+    for (; begin < end; begin += kTile) {
+      const Tile<T> tile = Load(begin, std::min<int64_t>(kTile, end - begin));
+      for (int64_t start = 0; start < tile.size; start += kPiece) {
+        Prefetch(begin + start + kTile);
+        visit(Piece(tile, start));
+      }
+      if (access_ & kWrite) Store(tile);
+    }
+  }
+
+  double Slope() const { return slope_.Total(); }
+
+ private:
+  // The processor's own prefetching leaves a third of the memory's speed unused. Asking for a
+  // little between small pieces of arithmetic keeps both busy.
+  static constexpr int kPiece = 128;
+
+  struct Stream {
+    const char* bytes;
+    int width;
+  };
+
+  void Follow(const Tensor& tensor) {
+    const int width = tensor.scales ? 1 : tensor.format == Format::kBFloat16 ? 2 : sizeof(T);
+    streams_[stream_count_++] = {static_cast<const char*>(tensor.data), width};
+  }
+
+  CBOPT_INLINE void Prefetch(int64_t begin) const {
+    if (begin + kPiece > call_.grad.size) return;
+    for (int index = 0; index < stream_count_; ++index) {
+      const auto [bytes, width] = streams_[index];
+      const char* ahead = bytes + begin * width;
+      for (int left = width; left > 0; --left, ahead += kPiece) {
+        for (int line = 0; line < kPiece; line += 64) __builtin_prefetch(ahead + line);
+      }
+    }
+  }
+
+  Tile<T> Load(int64_t begin, int64_t size) {
+    Tile<T> tile{begin, size, param_, grad_, {slots_[0], slots_[1], slots_[2], slots_[3]}};
+    if (access_ & kGrad) tile.grad = Widen(call_.grad, begin, size, grad_);
+    if (has_param_) tile.param = Widen(call_.param, begin, size, param_);
+    if (has_anchor_) anchors_ = Widen(call_.anchor, begin, size, anchor_);
+    for (int slot = 0; slot < slot_count_; ++slot) {
+      tile.slots[slot] = Widen(call_.slots[slot], begin, size, slots_[slot]);
+    }
+    return tile;
+  }
+
+  CBOPT_INLINE Tile<T> Piece(Tile<T> x, int64_t start) {
+    x.begin += start, x.param += start, x.grad += start;
+    x.size = std::min<int64_t>(kPiece, x.size - start);
+    for (T*& slot : x.slots) slot += start;
+    if (has_anchor_ || (call_.scale != 1 && access_ & kGrad)) {
+      x.grad = Adjusted(x.grad, x.param, anchors_ + start, x.size);
+    }
+    return x;
+  }
+
+  const T* Adjusted(const T* grad, const T* param, const T* anchor, int64_t size) {
+    const T scale = call_.scale, pull = call_.pull;
+    T* adjusted = adjusted_;
+    if (has_anchor_ && access_ & kSlope) {
+      slope_.Add(size, [=](int64_t i) { return grad[i] * (param[i] - anchor[i]); });
+    }
+    if (has_anchor_ && pull != 0) {
+      Loop(size, [=](int64_t i) { adjusted[i] = scale * grad[i] + pull * (param[i] - anchor[i]); });
+      return adjusted;
+    }
+    if (scale == 1) return grad;
+    Loop(size, [=](int64_t i) { adjusted[i] = scale * grad[i]; });
+    return adjusted;
+  }
+
+  // The entries where they are if they are of type T, or else widened into `spare`.
+  static CBOPT_INLINE T* Widen(const Tensor& tensor, int64_t begin, int64_t size, T* spare) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (tensor.format == Format::kBFloat16) {
+        WidenBFloat16(At<uint16_t>(tensor, begin), size, spare);
+        return spare;
+      }
+      if (tensor.format == Format::kSignedCodes) {
+        Codes<int8_t>::Widen(At<int8_t>(tensor, begin), tensor.scales + begin / kBlock, size, spare);
+        return spare;
+      }
+      if (tensor.format == Format::kSquareCodes) {
+        Codes<uint8_t>::Widen(At<uint8_t>(tensor, begin), tensor.scales + begin / kBlock, size, spare);
+        return spare;
+      }
+    }
+    return At<T>(tensor, begin);
+  }
+
+  template <typename Entry>
+  static CBOPT_INLINE Entry* At(const Tensor& tensor, int64_t begin) {
+    return static_cast<Entry*>(tensor.data) + begin;
+  }
+
+  void Store(const Tile<T>& tile) const {
+    if constexpr (std::is_same_v<T, float>) {
+      Round(tile.param, tile, noises_[0], call_.param);
+      for (int slot = 0; slot < slot_count_; ++slot) {
+        Round(tile.slots[slot], tile, noises_[slot + 1], call_.slots[slot]);
+      }
+    }
+  }
+
+  CBOPT_INLINE void Round(const float* values, const Tile<T>& tile, Noise noise,
+                          const Tensor& tensor) const {
+    const int64_t begin = tile.begin, size = tile.size;
+    if (tensor.format == Format::kSignedCodes) {
+      Codes<int8_t>::Round(values, size, noise.From(begin), At<int8_t>(tensor, begin),
+                           tensor.scales + begin / kBlock);
+    } else if (tensor.format == Format::kSquareCodes) {
+      Codes<uint8_t>::Round(values, size, noise.From(begin), At<uint8_t>(tensor, begin),
+                            tensor.scales + begin / kBlock);
+    } else if (tensor.format == Format::kBFloat16 && call_.is_stochastic) {
+      RoundBFloat16(values, size, noise.From(begin), At<uint16_t>(tensor, begin));
+    } else if (tensor.format == Format::kBFloat16) {
+      RoundBFloat16(values, size, At<uint16_t>(tensor, begin));
+    }
+  }
+
+  const Call& call_;
+  const int access_, slot_count_;
+  const bool has_anchor_, has_param_;
+  Noise noises_[1 + kMostSlots];
+  Stream streams_[3 + kMostSlots];
+  int stream_count_ = 0;
+  Lanes<T> slope_;
+  alignas(64) T param_[kTile], grad_[kTile], anchor_[kTile], slots_[kMostSlots][kTile];
+  alignas(64) T adjusted_[kPiece];
+  const T* anchors_ = anchor_;
+};
+
+// One pass over the whole leaf, in parallel. visit(tile, param, update) may add to those two sums.
+template <typename T, typename Visit>
+Sums Pass(const Call& call, int access, Visit visit, bool is_backwards = false) {
+  const auto part = [&](int64_t begin, int64_t end) {
+    Tiles<T> tiles(call, access);
+    Lanes<T> param, update;
+    tiles.Walk(begin, end, [&](const Tile<T>& tile) { visit(tile, param, update); });
+    return Sums{param.Total(), update.Total(), tiles.Slope()};
+  };
+  return InParts(call.pool, call.grad.size, kChunk, part, is_backwards);
+}
+
+}  // namespace cbopt::CBOPT_VARIANT

@@ -1,0 +1,119 @@
+"""The gradients on their way to the optimizer. Scalings and pulls wait for its kernel."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cbopt import clipping
+from cbopt._core import stepping, trees
+from cbopt._core.leaves import Adjustment, Leaf, Scalar
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt._core.storage import widen
+
+Terms = Mapping[str, jax.Array | Adjustment]
+"""By path, what a method adds to the loss's gradient, or how it adjusts that gradient."""
+Slopes = Mapping[str, tuple[jax.Array, jax.Array]]
+"""By path, an anchor and the slope from it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    """A tree of gradients, and the adjustments that it is owed.
+
+    Attributes:
+        params: the parameters.
+        tree: the gradients as last written out.
+        owed: the adjustments, by path.
+        penalised: the paths at which a method has changed them since a chain last did.
+        seen_at: for each anchor in `owed`, the scale at which its method saw the gradient.
+    """
+
+    params: PyTree
+    tree: PyTree
+    owed: Mapping[str, Adjustment] = dataclasses.field(default_factory=dict)
+    penalised: frozenset[str] = frozenset()
+    seen_at: Mapping[str, Scalar | None] = dataclasses.field(default_factory=dict)
+
+    def written_out(self) -> PyTree:
+        return stepping.adjusted(self.params, self.tree, self.owed)
+
+    def through(
+        self, tx: optax.GradientTransformation, state: optax.OptState, extra: Mapping[str, Any]
+    ) -> tuple[Self, optax.OptState]:
+        """After a member of a chain."""
+        leaves = leaves_by_path(self.tree)
+        if self.params is None or not clipping.only_scales(tx) or not self._are_plain(leaves):
+            tx = optax.with_extra_args_support(tx)
+            tree, state = tx.update(self.written_out(), state, self.params, **extra)
+            return type(self)(self.params, tree), state
+        weights = leaves_by_path(self.params)
+        unclipped = {
+            path: Leaf(jnp.asarray(weights[path]), jnp.asarray(grad), {}, self._owed(path))
+            for path, grad in leaves.items()
+        }
+        owed = clipping.as_adjustments(tx, unclipped)
+        return dataclasses.replace(self, owed=owed, penalised=frozenset()), state
+
+    def plus(self, terms: Terms, weights: Mapping[str, Any], seen: Mapping[str, Any]) -> Self:
+        """With a method's terms. `seen` are the gradients that it was shown."""
+        if not terms:
+            return self
+        leaves, owed, seen_at = leaves_by_path(self.tree), dict(self.owed), dict(self.seen_at)
+        written = {}
+        for path in (path for path in terms if path in leaves):
+            term, own = terms[path], self._owed(path)
+            if isinstance(term, Adjustment) and self._can_wait(path, term):
+                owed[path] = own if term.scale is None else own.scaled(term.scale)
+                if term.anchor is not None:
+                    owed[path] = owed[path]._replace(pull=term.pull, anchor=term.anchor)
+                    seen_at[path] = own.scale
+                continue
+            if owed.pop(path, None) is not None:
+                leaves[path] = own.of(weights[path], leaves[path]).astype(leaves[path].dtype)
+            written[path] = plus(leaves[path], as_term(term, weights[path], seen[path]))
+        tree = replace_leaves(self.tree, written)
+        return type(self)(self.params, tree, owed, self.penalised | terms.keys(), seen_at)
+
+    def slopes(self, reported: Mapping[str, jax.Array]) -> Slopes:
+        """The slopes that the optimizer has reported, as the methods would have found them."""
+        found = {}
+        for path, slope in reported.items():
+            if (anchor := self._owed(path).anchor) is not None:
+                found[path] = anchor, Adjustment(self.seen_at[path]).of(slope, slope)
+        return found
+
+    def _owed(self, path: str) -> Adjustment:
+        return self.owed.get(path, Adjustment())
+
+    def _can_wait(self, path: str, term: Adjustment) -> bool:
+        """A kernel takes one anchor, and a method's scale is for the loss's gradient alone."""
+        has_two_anchors = term.anchor is not None and self._owed(path).anchor is not None
+        only_pulls = term.scale is None and term.pull is not None
+        return not has_two_anchors and (only_pulls or path not in self.penalised)
+
+    def _are_plain(self, leaves: Mapping[str, Any]) -> bool:
+        """Whether all are real floats, each with a parameter like it."""
+        weights = leaves_by_path(self.params)
+        return all(
+            trees.is_trainable(x) and trees.is_trainable(weights.get(path))
+            for path, x in leaves.items()
+        )
+
+
+def as_term(term: jax.Array | Adjustment, weight: jax.Array, seen: jax.Array) -> jax.Array:
+    """What `term` adds to the gradient."""
+    if not isinstance(term, Adjustment):
+        return term
+    if term.scale is None:
+        return term.of(weight, jnp.zeros_like(seen))
+    return term._replace(scale=term.scale - 1).of(weight, seen)
+
+
+def plus(x: jax.Array, term: jax.Array | float) -> jax.Array:
+    """x + term, in the dtype of `x`."""
+    wide = widen(x)
+    return (wide + jnp.asarray(term, wide.dtype)).astype(jnp.result_type(x))
