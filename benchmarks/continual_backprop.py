@@ -34,25 +34,30 @@ def mlp(width, batch):
 
 
 class Transformer(nn.Module):
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+
     @nn.compact
     def __call__(self, tokens):
-        x = nn.Embed(256, 128)(tokens)
-        for _ in range(4):
-            x += nn.MultiHeadDotProductAttention(4)(
-                nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens)
-            )
-            x += nn.Dense(128)(nn.gelu(nn.Dense(512)(nn.LayerNorm()(x))))
-        return nn.Dense(256)(nn.LayerNorm()(x))
+        x = nn.Embed(self.vocabulary, self.width)(tokens)
+        for _ in range(self.layers):
+            attention = nn.MultiHeadDotProductAttention(self.heads)
+            x += attention(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
+            x += nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
+        return nn.Dense(self.vocabulary)(nn.LayerNorm()(x))
 
 
-def transformer():
+def transformer(layers=4, width=128, heads=4, context=64, vocabulary=256):
     def loss(params, x, y):
-        return optax.softmax_cross_entropy_with_integer_labels(
-            Transformer().apply(params, x), y
-        ).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, x), y).mean()
 
-    tokens = jax.random.randint(jax.random.key(0), (64, 4, 65), 0, 256)
-    init = jax.jit(lambda key: Transformer().init(key, tokens[0]))
+    def init(key):
+        return model.init(key, tokens[0])
+
+    model = Transformer(layers, width, heads, vocabulary)
+    tokens = jax.random.randint(jax.random.key(0), (64, 4, context + 1), 0, vocabulary)
     return init, loss, (tokens[..., :-1], tokens[..., 1:])
 
 

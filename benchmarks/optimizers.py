@@ -48,8 +48,8 @@ CASES = {
     "rmsprop": Case(cbopt.rmsprop(RATE), optax.rmsprop(RATE), 5),
     "muon": Case(cbopt.muon(RATE), optax.contrib.muon(RATE)),
     "lbfgs": Case(
-        cbopt.lbfgs(RATE, memory_size=3, linesearch=False),
-        optax.lbfgs(RATE, memory_size=3, linesearch=None),
+        cbopt.lbfgs(0.01, memory_size=3, linesearch=False),
+        optax.lbfgs(0.01, memory_size=3, linesearch=None),
     ),
 }
 # Muon's matrix products and L-BFGS's history would take minutes at full size.
@@ -74,6 +74,11 @@ def by_step(tx: Any) -> Callable[..., Any]:
 
 def by_update(tx: Any) -> Callable[..., Any]:
     return functools.partial(harness.by_update, tx)
+
+
+def on_a_bowl(tx: Any) -> Callable[..., Any]:
+    """With a gradient that changes, since L-BFGS stores no pair without curvature."""
+    return lambda params, state, x: harness.by_update(tx, params, state, optax.tree.add(params, x))
 
 
 def torch_step(
@@ -142,8 +147,9 @@ def update_rows(names: list[str], width: int, rounds: int) -> Iterator[list[obje
         ours, theirs, *_ = CASES[name]
         used = width // 4 if name in NARROW else width
         params, grads = transformer(used, seed=0), transformer(used, seed=1)
+        route = on_a_bowl if name == "lbfgs" else by_update
         contenders = {
-            label: jitted(by_update(tx), (params, tx.init(params)), grads)
+            label: jitted(route(tx), (params, tx.init(params)), grads)
             for label, tx in [("ours", ours), ("optax", theirs)]
         }
         a, b = race(contenders, rounds).values()

@@ -53,7 +53,7 @@ struct Adafactor {
     const Sums sums = AdvanceFactors(call, row_scales.data(), column_scales.data());
     const T size = StepSize(sums, call.param.size);
     const auto step = [&](int64_t begin, int64_t end) {
-      Tiles<T> tiles(call, kGrad | kParam | kWrite);
+      Tiles<T, kTile> tiles(call, kGrad | kParam | kWrite);
       for (int64_t row = begin; row < end; ++row) {
         tiles.Walk(row * columns, (row + 1) * columns, [&](const Tile<T>& x) {
           const T* scales = &column_scales[row / rows * columns + x.begin - row * columns];
@@ -82,7 +82,7 @@ struct Adafactor {
     std::vector<T> band_sums(matrices * bands * 2 * columns);
 
     const auto part = [&](int64_t first_band, int64_t end_band) {
-      Tiles<T> tiles(call, kGrad | kParam | kSlope), again(call, kGrad | kCached);
+      Tiles<T, kTile> tiles(call, kGrad | kParam | kSlope), again(call, kGrad | kCached);
       Lanes<T> param;
       for (int64_t band = first_band; band < end_band; ++band) {
         const int64_t top = band / bands * rows, begin = top + band % bands * kBandRows;

@@ -17,7 +17,9 @@ struct Tile {
 // What a pass does, as bits. With kCached it has just read the same entries.
 enum Access { kGrad = 1, kParam = 2, kSlots = 4, kWrite = 8, kSlope = 16, kCached = 32 };
 
-template <typename T>
+// The processor's own prefetching can leave a third of the memory's speed unused. Asking for a
+// little between pieces of arithmetic keeps both busy. Light arithmetic needs larger pieces.
+template <typename T, int kPiece = 128>
 class Tiles {
  public:
   Tiles(const Call& call, int access)
@@ -50,10 +52,6 @@ class Tiles {
   double Slope() const { return slope_.Total(); }
 
  private:
-  // The processor's own prefetching leaves a third of the memory's speed unused. Asking for a
-  // little between small pieces of arithmetic keeps both busy.
-  static constexpr int kPiece = 128;
-
   struct Stream {
     const char* bytes;
     int width;

@@ -216,18 +216,21 @@ def _remember(state: LBFGSState, x: Vector, g: Vector, min_curvature: Scalar) ->
     keep = state.has_previous & (curvature > min_curvature) & jnp.isfinite(curvature)
     newest = jnp.where(keep, (state.newest + 1) % len(state.weights_memory), state.newest)
 
-    def push(memory: jax.Array, new: jax.Array) -> jax.Array:
-        kept = jnp.where(keep, new, _at(memory, newest))
-        return jax.lax.dynamic_update_index_in_dim(memory, kept, newest, 0)
+    def push(memory: PyTree, new: PyTree) -> PyTree:
+        return jax.tree.map(lambda ring, x: jax.lax.dynamic_update_index_in_dim(ring, x, newest, 0), memory, new)
 
+    # A select would read the ring that it writes, and XLA would then copy it.
+    pairs = state.diff_params_memory, state.diff_updates_memory
+    pairs = jax.lax.cond(keep, lambda pairs: push(pairs, (s, y)), lambda pairs: pairs, pairs)
+    weights = push(state.weights_memory, 1 / jnp.where(keep, curvature, 1))
     return state._replace(
         has_previous=jnp.ones_like(state.has_previous),
         # Copies, since parameters and state that share a buffer cannot both be donated.
         previous_params=jax.tree.map(jnp.copy, x),
         previous_grad=jax.tree.map(jnp.copy, g),
-        diff_params_memory=jax.tree.map(push, state.diff_params_memory, s),
-        diff_updates_memory=jax.tree.map(push, state.diff_updates_memory, y),
-        weights_memory=push(state.weights_memory, 1 / jnp.where(keep, curvature, 1)),
+        diff_params_memory=pairs[0],
+        diff_updates_memory=pairs[1],
+        weights_memory=jnp.where(keep, weights, state.weights_memory),
         newest=newest,
     )
 

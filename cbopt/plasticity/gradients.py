@@ -41,6 +41,11 @@ class Gradients:
     def written_out(self) -> PyTree:
         return stepping.adjusted(self.params, self.tree, self.owed)
 
+    def scalings(self) -> dict[str, tuple[jax.Array, Scalar]]:
+        """The gradients that are owed a factor and no more, each with that factor."""
+        leaves, owed = leaves_by_path(self.tree), self.owed.items()
+        return {p: (leaves[p], x.scale) for p, x in owed if x.pull is None and x.scale is not None}
+
     def through(
         self, tx: optax.GradientTransformation, state: optax.OptState, extra: Mapping[str, Any]
     ) -> tuple[Self, optax.OptState]:

@@ -185,7 +185,8 @@ class Nest:
             if isinstance(stage, Link):
                 grads, states[index] = stage.enter(grads, states[index], extra)
                 if stage.before and self.methods:
-                    step = dataclasses.replace(step, grads=_floats(grads.written_out(), step.old))
+                    seen = _floats(grads.written_out(), step.old)
+                    step = dataclasses.replace(step, grads=seen, scalings=grads.scalings())
             else:
                 terms, states[index] = stage._terms(step, states[index])
                 grads = grads.plus(terms, step.old, step.grads)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cbopt._core.blocks import Blocks
+from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree, nearest, replace_leaves
 from cbopt._core.rounding import Dither, rounded
 from cbopt._core.storage import widen
@@ -68,6 +69,8 @@ class Step:
     groups: frozenset[str] = frozenset()
     # Whether the optimizer's kernels find the slopes from an anchor, at next to no cost.
     measures: bool = False
+    # For those of `grads` that a chain has only scaled: the gradient before, and the factor.
+    scalings: Mapping[str, tuple[jax.Array, Scalar]] = dataclasses.field(default_factory=dict)
     additive: bool = False
     noise_count: jax.Array | None = None
     results: Tensors = dataclasses.field(default_factory=dict)
@@ -140,6 +143,10 @@ class Step:
 
     def weight(self, path: str) -> jax.Array:
         return self._weight(path, self.results[path])
+
+    def factored_grad(self, path: str) -> tuple[jax.Array, Scalar]:
+        """`grads[path]` as an array and a factor, which saves writing their product out."""
+        return self.scalings.get(path, (self.grads[path], 1.0))
 
     def editable(self, mask: Mask | None) -> list[str]:
         """Those tensors of `weights` that `mask` marks."""

@@ -223,14 +223,10 @@ def _anchors(state: RewindState) -> Tensors:
 def _slope(step: Step, path: str, anchor: jax.Array, is_wanted: ArrayLike) -> jax.Array:
     if path not in step.grads:
         return jnp.zeros((), jnp.float32)
-    weight, grad, shard = (
-        jnp.asarray(step.old[path]),
-        jnp.asarray(step.grads[path]),
-        step.shards[path],
-    )
+    weight, (grad, factor) = jnp.asarray(step.old[path]), step.factored_grad(path)
     if step.measures:
-        return kernels.slope(weight, grad, anchor, is_wanted).astype(jnp.float32)
-    distance = widen(weight) - widen(anchor)
-    return (
-        shard.whole_sum(grad.astype(distance.dtype) * distance, ()).reshape(()).astype(jnp.float32)
-    )
+        slope = kernels.slope(weight, jnp.asarray(grad), anchor, is_wanted)
+    else:
+        distance = widen(weight) - widen(anchor)
+        slope = step.shards[path].whole_sum(grad.astype(distance.dtype) * distance, ()).reshape(())
+    return scaled(factor, slope).astype(jnp.float32)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
+from cbopt._core.storage import scaled
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.selection.records import Measure
 from cbopt.plasticity.shards import Shard
@@ -26,12 +27,16 @@ def of_weights(
 
 
 def of_step(group: Group, step: Step, seed: jax.Array) -> Measure:
+    def grad(path: str) -> jax.Array:
+        array, factor = step.factored_grad(path)
+        return scaled(factor, array.astype(jnp.float32))
+
     def product(path: str) -> jax.Array:
-        return step.old[path].astype(jnp.float32) * step.grads[path].astype(jnp.float32)
+        return step.old[path].astype(jnp.float32) * grad(path)
 
     def measure(signal: str) -> jax.Array:
         if signal == "gradient":
-            return unit_magnitudes(group.incoming, step.grads.__getitem__, step.shards)
+            return unit_magnitudes(group.incoming, grad, step.shards)
         if signal == "outgoing_gradient":
             return jnp.abs(unit_sums(group.outgoing, product, step.shards))
         return of_weights(group, step.weight, step.shards, seed)(signal)
