@@ -45,7 +45,9 @@ def rows(layers, width, names, rounds):
             continue
         state = tx.init(params)
         one = harness.jitted(step, (params, state), *batch)
-        many = harness.Contender(lambda one=one: [one.run() for _ in range(STEPS)], one.compile_seconds)
+        many = harness.Contender(
+            lambda one=one: [one.run() for _ in range(STEPS)], one.compile_seconds
+        )
         contenders[name] = many, len(jax.tree.leaves((params, state)))
     # The warm-up lets the units mature.
     timings = harness.race({name: x[0] for name, x in contenders.items()}, rounds, warmup=6)

@@ -53,13 +53,17 @@ class Adjustment(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """A parameter, its gradient, and its state by field. Without a dither it rounds to nearest."""
+    """A parameter, its gradient, and its state by field. Without a dither it rounds to nearest.
+
+    `after` is an array that a kernel waits for, and does not read.
+    """
 
     param: jax.Array
     grad: jax.Array
     slots: dict[str, Stored]
     adjustment: Adjustment = Adjustment()
     dither: Dither | None = None
+    after: jax.Array | None = None
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -105,8 +105,8 @@ ffi::Error RunWidest(const Call& call, [[maybe_unused]] int64_t vector_bits, Sum
 // of zero rounds to nearest.
 ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, int64_t vector_bits,
                 Buffer coefficients, ffi::BufferR0<ffi::S32> count, ffi::BufferR0<ffi::U32> salt,
-                Buffer scale, Buffer pull, Buffer grad, Buffer anchor, ffi::RemainingArgs operands,
-                Result slope, ffi::RemainingRets results) {
+                Buffer scale, Buffer pull, Buffer grad, Buffer anchor, Buffer /* after */,
+                ffi::RemainingArgs operands, Result slope, ffi::RemainingRets results) {
   if (operands.empty() || operands.size() != results.size()) return Refuse("wrong operand count");
   std::vector<Buffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -166,6 +166,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_step, cbopt::Step,
                                   .Arg<cbopt::Buffer>()
                                   .Arg<xla::ffi::BufferR0<xla::ffi::S32>>()
                                   .Arg<xla::ffi::BufferR0<xla::ffi::U32>>()
+                                  .Arg<cbopt::Buffer>()
                                   .Arg<cbopt::Buffer>()
                                   .Arg<cbopt::Buffer>()
                                   .Arg<cbopt::Buffer>()

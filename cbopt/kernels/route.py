@@ -1,7 +1,7 @@
 """The one place that chooses between a C++ kernel and the jax.numpy rule."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -47,6 +47,19 @@ def suits(leaf: Leaf) -> bool:
         and all(kind == jax.sharding.AxisType.Auto for mesh in meshes for kind in mesh.axis_types)
         and cpu_kernels()
     )
+
+
+def in_order(leaves: Mapping[str, Leaf]) -> Mapping[str, Leaf]:
+    """`leaves`, waiting for all of their gradients.
+
+    The backward pass reads a weight after it has made that weight's gradient. Unless the step
+    waits for the end of that pass, XLA copies the weight first.
+    """
+    if len(leaves) < 2 or not any(map(suits, leaves.values())):
+        return leaves
+    firsts = [leaf.grad[(0,) * leaf.grad.ndim].astype(jnp.float32) for leaf in leaves.values()]
+    after = functools.reduce(jnp.maximum, firsts)
+    return {path: leaf._replace(after=after) for path, leaf in leaves.items()}
 
 
 def run(kernel: str | None, reference: Reference, coefficients: Any, leaf: Leaf) -> Stepped:
@@ -131,6 +144,7 @@ def _call_step(kernel: str, numbers: list[jax.Array], leaf: Leaf) -> Stepped:
     in_place, structure = jax.tree.flatten((leaf.param, leaf.slots))
     count, salt = leaf.dither or (0, 0)
     operands = [jnp.stack(numbers), jnp.int32(count), jnp.uint32(salt), *_gradient_operands(leaf)]
+    operands.append(jnp.zeros(()) if leaf.after is None else leaf.after)
     slope, *new = jax.ffi.ffi_call(
         STEP,
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (numbers[0], *in_place)],

@@ -217,7 +217,9 @@ def _remember(state: LBFGSState, x: Vector, g: Vector, min_curvature: Scalar) ->
     newest = jnp.where(keep, (state.newest + 1) % len(state.weights_memory), state.newest)
 
     def push(memory: PyTree, new: PyTree) -> PyTree:
-        return jax.tree.map(lambda ring, x: jax.lax.dynamic_update_index_in_dim(ring, x, newest, 0), memory, new)
+        return jax.tree.map(
+            lambda ring, x: jax.lax.dynamic_update_index_in_dim(ring, x, newest, 0), memory, new
+        )
 
     # A select would read the ring that it writes, and XLA would then copy it.
     pairs = state.diff_params_memory, state.diff_updates_memory

@@ -67,6 +67,7 @@ def step_all(
 ) -> dict[str, Stepped]:
     """Each leaf's new slots, and its update if `additive` or else its new parameter."""
     if rule.update_all is None and not additive:
+        leaves = kernels.in_order(leaves) if rule.kernel else leaves
         return {path: leaf_step(rule, coefficients[path], leaf) for path, leaf in leaves.items()}
     operands = {path: _widened(coefficients[path], leaf) for path, leaf in leaves.items()}
     if rule.update_all is None:

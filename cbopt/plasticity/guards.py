@@ -29,7 +29,8 @@ def when(flags: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
     """
     if flags is True:
         return change(value)
-    return jax.lax.cond(_anywhere(flags), change, lambda x: x, vary_like(value, flags))
+    value = vary_like(value, flags)
+    return jax.lax.cond(_anywhere(flags), lambda x: vary_like(change(x), flags), lambda x: x, value)
 
 
 def choose(flag: jax.Array | bool, new: T, old: T) -> T:

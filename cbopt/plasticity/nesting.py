@@ -79,7 +79,8 @@ def follower(stage: Stage) -> Follower:
     if isinstance(stage, Link):
         return Follower(optax.chain(_chained(stage.before), _chained(stage.after)))
     # All of a method's fields have a role, so nothing ever runs this update.
-    return Follower(optax.GradientTransformation(stage.init, None), stage.follow)
+    follow = stage.follow if stage._overrides("follow") else None
+    return Follower(optax.GradientTransformation(stage.init, None), True, follow)
 
 
 def without_methods(

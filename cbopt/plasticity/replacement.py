@@ -7,11 +7,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.validation import INT32_MAX, check_choice, check_count
-from cbopt.plasticity import rehearsal
+from cbopt.plasticity import rehearsal, stacking
 from cbopt.plasticity.guards import tick, when
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
@@ -20,6 +21,7 @@ from cbopt.plasticity.reset.slices import Patcher
 from cbopt.plasticity.reset.units import unit_resets
 from cbopt.plasticity.selection import measuring
 from cbopt.plasticity.selection.binding import bind
+from cbopt.plasticity.selection.cohorts import Cohort, cohorts
 from cbopt.plasticity.selection.readings import checked_stats
 from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Rater
 from cbopt.plasticity.shards import find_shards, put, vary_like, varying_axes
@@ -52,6 +54,18 @@ class UnitResetState(NamedTuple):
     groups: dict[str, GroupState]
     fresh: dict[str, Any]
     inner_state: optax.OptState
+
+
+class Rated(NamedTuple):
+    """For each cohort, its members' records and whether each is due for a replacement."""
+
+    cohorts: list[Cohort]
+    records: list[GroupState]
+    due: list[jax.Array]
+
+    def by_name(self, stacks: Sequence[Any], at: Sequence[Any] = ()) -> dict[str, Any]:
+        parts = (cohort.unstack(x, at) for cohort, x in zip(self.cohorts, stacks, strict=True))
+        return {name: own for part in parts for name, own in part.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,8 +129,8 @@ class Replacement(Method):
         fresh.check_sources(fresh.drawn_spans(groups), state.fresh, copies=self.fresh is not None)
         if directions := rehearsal.current():
             directions.groups.update(groups)
-        state, due = self._rate(step, state, groups)
-        step, state = self._replace(step, state, groups, due)
+        state, rated = self._rate(step, state, groups)
+        step, state = self._replace(step, state, groups, rated)
         return step, state._replace(count=optax.safe_increment(state.count))
 
     def follow(self, step: Step, state: UnitResetState, renewed: Tensors) -> UnitResetState:
@@ -162,68 +176,97 @@ class Replacement(Method):
 
     def _rate(
         self, step: Step, state: UnitResetState, groups: Groups
-    ) -> tuple[UnitResetState, dict[str, jax.Array]]:
-        """The state after this step's readings, and whether each group is due for a replacement."""
+    ) -> tuple[UnitResetState, Rated]:
+        """The state with its clocks moved on, and the records after this step's readings."""
         stats: dict[str, ActivationStats] = {}
         if self.rater.needs_activations:
             stats = checked_stats(step.extra.get("activations"), groups, step.groups, self.label)
         _check_replicas_agree(stats, step, state)
         sample_phase, sampled = tick(state.sample_phase, self.sample_every)
         replace_phase, is_round = tick(state.replace_phase, self.replace_every)
-        records, due, chooser = dict(state.groups), {}, self.chooser.among(groups)
-        for name, record in state.groups.items():
+        for record in state.groups.values():
             self.rater.check(record.signals)
-            if self.rater.needs_activations and name not in stats:
-                due[name] = jnp.zeros((), bool)
-                continue
-            measure = measuring.of_step(groups[name], step, state.seed)
-            signals = self.rater.read(
-                record.signals, stats.get(name), measure, sampled, record.age > 0
-            )
-            record = record._replace(signals=signals, utility=self.rater.utility_of(signals))
-            records[name], due[name] = chooser.plan(groups[name], record, state.count, is_round)
+        chooser = self.chooser.among(groups)
+        rated = {
+            n: g
+            for n, g in groups.items()
+            if n in stats or not self.rater.needs_activations or rehearsal.current()
+        }
+        found = cohorts(rated, step, chooser, state.groups, stats)
+        seeds = [cohort.stack(dict.fromkeys(rated, state.seed)) for cohort in found]
+        readings = [cohort.stack(stats) for cohort in found]
+
+        def read(_: Group, __: Chooser, measure: Measure, record: GroupState, stats: Any) -> Any:
+            if stats is None and self.rater.needs_activations:
+                return record
+            signals = self.rater.read(record.signals, stats, measure, sampled, record.age > 0)
+            return record._replace(signals=signals)
+
+        def read_all(stacks: list[GroupState]) -> list[GroupState]:
+            each = zip(found, seeds, stacks, readings, strict=True)
+            return [cohort.map(read, chooser, step, *rest) for cohort, *rest in each]
+
+        def plan(group: Group, chooser: Chooser, _: Measure, record: GroupState) -> Any:
+            record = record._replace(utility=self.rater.utility_of(record.signals))
+            record, due = chooser.plan(group, record, state.count, is_round)
+            return record, due | bool(rehearsal.current())
+
+        # A condition costs more than a reading of activations.
+        stacks = [cohort.stack(state.groups) for cohort in found]
+        stacks = when(sampled if self.rater.reads_tensors else True, read_all, stacks)
+        plans = [
+            c.map(plan, chooser, step, *rest) for c, *rest in zip(found, seeds, stacks, strict=True)
+        ]
         state = state._replace(sample_phase=sample_phase, replace_phase=replace_phase)
-        return state._replace(groups=records), due
+        return state, Rated(found, [x[0] for x in plans], [x[1] for x in plans])
 
     def _replace(
-        self, step: Step, state: UnitResetState, groups: Groups, due: dict[str, jax.Array]
+        self, step: Step, state: UnitResetState, groups: Groups, rated: Rated
     ) -> tuple[Step, UnitResetState]:
         chooser = _Rehearsed() if rehearsal.current() else self.chooser.among(groups)
-        due = dict.fromkeys(due, jnp.ones((), bool)) if rehearsal.current() else due
-        any_due = functools.reduce(jnp.logical_or, due.values())
+        any_due = functools.reduce(jnp.logical_or, map(jnp.any, rated.due), jnp.zeros((), bool))
         # An update made from state that is then mended has to be written out in any case.
         stateful = step.followed(_paths(groups), self.moments)
         fusable = step.results.keys() - stateful if step.additive else set()
         patcher = Patcher.of(groups, fusable, chooser.takes_one, step.shards)
         whole, blanks = patcher.split(step.results)
+        nobody = {name: jnp.zeros(group.shape, bool) for name, group in groups.items()}
+        rows = {name: np.uint32(row) for row, name in enumerate(groups, 2)}
+        longest = max((len(x.members) for x in rated.cohorts if len(x.members) > 1), default=0)
+        indices = functools.partial(stacking.indices, longest)
 
         def replace(carried: Any) -> Any:
-            whole, _, states, records, seed = carried
-            next_seed, draw_seed, *group_seeds = noise.split(seed, 2 + len(groups))
+            whole, _, states, stacks, seed, _ = carried
+            seeds = noise.split(seed, 2 + len(groups))
             now = dataclasses.replace(step, results=step.results | whole, states=states)
-            chosen, records = {}, dict(records)
-            for (name, group), group_seed in zip(groups.items(), group_seeds, strict=True):
-                measure = measuring.of_step(group, now, group_seed)
-                records[name], chosen[name] = self._choose(
-                    chooser, group, records[name], due[name], measure
-                )
+            chosen, stacks = dict(nobody), list(stacks)
+            for index, cohort in enumerate(rated.cohorts):
+                own = seeds[cohort.stack(rows)], stacks[index], rated.due[index]
+                stacks[index], units = cohort.map(self._choose, chooser, now, *own)
+                chosen |= cohort.unstack(units)
             now = dataclasses.replace(now, results=patcher.split(step.results)[1] | whole)
-            resets = unit_resets(groups, chosen, state.fresh, draw_seed, step.shards)
+            resets = unit_resets(groups, chosen, state.fresh, seeds[1], step, chooser.takes_one)
             now = now.rewrite(resets, self.moments)
             whole, patches = patcher.split(now.results)[0], patcher.cut(now.results, chosen)
-            return whole, patches, now.states, records, jnp.where(any_due, next_seed, seed)
+            return whole, patches, now.states, stacks, jnp.where(any_due, seeds[0], seed), indices()
 
         # Only what may change passes through the condition.
         whole = {path: whole[path] for path in _paths(groups) if path in whole}
-        nobody = {name: jnp.zeros(group.shape, bool) for name, group in groups.items()}
-        carried = (whole, patcher.cut(blanks, nobody), step.states, state.groups, state.seed)
-        whole, patches, states, records, seed = when(any_due, replace, carried)
+        carried = (
+            whole,
+            patcher.cut(blanks, nobody),
+            step.states,
+            rated.records,
+            state.seed,
+            indices(),
+        )
+        whole, patches, states, stacks, seed, at = when(any_due, replace, carried)
         results = patcher.apply(step.results | whole, patches)
         step = dataclasses.replace(step, results=results, states=states)
-        return step, state._replace(groups=records, seed=seed)
+        return step, state._replace(groups=state.groups | rated.by_name(stacks, at), seed=seed)
 
     def _choose(
-        self, chooser: Chooser, group: Group, record: GroupState, due: jax.Array, measure: Measure
+        self, group: Group, chooser: Chooser, measure: Measure, record: GroupState, due: jax.Array
     ) -> tuple[GroupState, jax.Array]:
         def choose(unchanged: tuple[GroupState, jax.Array]) -> tuple[GroupState, jax.Array]:
             signals = self.rater.refresh(record.signals, measure)

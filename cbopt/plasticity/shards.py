@@ -36,16 +36,32 @@ def vary_like(tree: PyTree, other: PyTree) -> PyTree:
     )
 
 
+class Window(NamedTuple):
+    """A range of one axis of a tensor. Its start is traced."""
+
+    axis: int
+    start: jax.Array
+    length: int
+
+    def cut(self, x: Any) -> Any:
+        """The part of an array that broadcasts against the tensor. A part stays as it is."""
+        if jnp.ndim(x) == 0 or x.shape[self.axis] <= self.length:
+            return x
+        return jax.lax.dynamic_slice_in_dim(x, self.start, self.length, self.axis)
+
+
 class Shard(NamedTuple):
     """The block of a tensor that this device holds under `shard_map`; elsewhere, all of it.
 
     Attributes:
         shape: the block's shape.
         split: for each axis, the mesh axes that it is split over.
+        window: if given, `local` keeps only this range.
     """
 
     shape: tuple[int, ...]
     split: tuple[tuple[str, ...], ...]
+    window: Window | None = None
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -67,7 +83,7 @@ class Shard(NamedTuple):
         for axis, names in enumerate(self.split):
             if names and x.shape[axis] > 1:
                 x = jax.lax.dynamic_slice_in_dim(x, self.offset(axis), self.shape[axis], axis)
-        return x
+        return x if self.window is None else self.window.cut(x)
 
     def sum(self, x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         """Sums over `axes` of the whole tensor, and keeps them with length 1."""

@@ -7,7 +7,7 @@ and `update`, whose results are updates.
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,28 +23,15 @@ from cbopt._core.validation import check_choice
 from cbopt.plasticity import guards, rehearsal
 from cbopt.plasticity.moments import mending
 from cbopt.plasticity.moments.followers import Follower
-from cbopt.plasticity.moments.mending import Region
 from cbopt.plasticity.moments.roles import Role
 from cbopt.plasticity.moments.slots import Change, Moments, Slot, scales_of
+from cbopt.plasticity.reset import rewriting
+from cbopt.plasticity.reset.rewriting import Job, Reset
 from cbopt.plasticity.shards import Shard, put
 
 Tensors = dict[str, jax.Array]
 State = TypeVar("State")
 _FROM_INIT = (Role.INITIAL, Role.HISTORY, Role.CACHE)
-
-
-class Reset(NamedTuple):
-    """Entries of one tensor that are given new values. They are built only if there are any.
-
-    Attributes:
-        happens: whether there are any.
-        region: builds their masks.
-        value: builds the new values, from the tensor as it is.
-    """
-
-    happens: jax.Array
-    region: Callable[[], Region]
-    value: Callable[[jax.Array], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +77,10 @@ class Step:
             before = self.weight(path)
             dither = None if self.noise_count is None else Dither.of(self.noise_count, f"~{path}")
             value = rounded(jnp.asarray(value), before.dtype, dither)
-            results[path] = self._assign(path, results[path], value != before, value)
-            shifts[path] = widen(self._weight(path, results[path])) - widen(before)
+            results[path] = put(
+                value != before, rewriting.as_result(self._base(path), value), results[path]
+            )
+            shifts[path] = widen(rewriting.weight(self._base(path), results[path])) - widen(before)
         step, states = dataclasses.replace(self, results=results), []
         for follower, state, slots in self._slots(values, "move"):
             leaves, treedef = jax.tree.flatten(state)
@@ -118,8 +107,7 @@ class Step:
 
         def entries(path: str, mask: ArrayLike, value: ArrayLike) -> list[Reset]:
             full = put(mask, True, jnp.zeros_like(self.old[path], bool))
-            region = Region(full, ~full, tuple(range(full.ndim)))
-            return [Reset(full.any(), lambda: region, lambda _: value)]
+            return [Reset.of(full, lambda _: value)]
 
         self._check_paths(values)
         return self.rewrite({p: entries(p, *pair) for p, pair in values.items()}, moments)
@@ -142,7 +130,7 @@ class Step:
     # The rest is for cbopt's own methods.
 
     def weight(self, path: str) -> jax.Array:
-        return self._weight(path, self.results[path])
+        return rewriting.weight(self._base(path), self.results[path])
 
     def factored_grad(self, path: str) -> tuple[jax.Array, Scalar]:
         """`grads[path]` as an array and a factor, which saves writing their product out."""
@@ -166,10 +154,7 @@ class Step:
     def rewrite(
         self, resets: Mapping[str, Sequence[Reset]], moments: Moments, keep: ArrayLike | None = None
     ) -> "Step":
-        """`reset` at full depth. A partial reset has kept the share `keep` of each weight.
-
-        Masks do the work, not indices, so a sharded tensor is never gathered.
-        """
+        """`reset` at full depth. A partial reset has kept the share `keep` of each weight."""
         if not resets:
             return self
         found = self._slots(resets, moments)
@@ -184,43 +169,34 @@ class Step:
                 if slot.role not in _FROM_INIT:
                     mended[slot.path].append((owner, slot))
 
-        def regions(path: str) -> list[Region]:
-            return [reset.region() for reset in resets[path]]
-
-        def rewrite_tensor(path: str, tensors: Any) -> Any:
-            result, moments = tensors
-            places, before = regions(path), self._weight(path, result)
-            for reset, place in zip(resets[path], places, strict=True):
-                result = self._assign(path, result, place.reset, reset.value(before))
-            context = places, self.shards[path], (before, self._weight(path, result)), keep
-            pairs = zip(mended[path], moments, strict=True)
-            return result, [mending.mend(slot, leaf, *context) for (_, slot), leaf in pairs]
+        def job(path: str) -> Job:
+            slots = [slot for _, slot in mended[path]]
+            arrays = [leaves[owner][slot.index] for owner, slot in mended[path]]
+            return Job(
+                resets[path], self.shards[path], slots, self._base(path), self.results[path], arrays
+            )
 
         results = dict(self.results)
-        for path in resets:
-            results[path], new = guards.when(
-                jnp.stack([reset.happens for reset in resets[path]]),
-                functools.partial(rewrite_tensor, path),
-                (results[path], [leaves[owner][slot.index] for owner, slot in mended[path]]),
-            )
+        for path, (result, new) in rewriting.rewritten({p: job(p) for p in resets}, keep).items():
+            results[path] = result
             for (owner, slot), leaf in zip(mended[path], new, strict=True):
                 leaves[owner][slot.index] = leaf
 
+        @functools.cache
+        def mask_of(path: str | None) -> jax.Array:
+            if path is None:
+                return _any(x.recipe.happens(x.arrays) for each in resets.values() for x in each)
+            return mending.union([x.recipe.region(x.arrays) for x in resets[path]])
+
         step = dataclasses.replace(self, results=results)
-        happened = _any(reset.happens for each in resets.values() for reset in each)
-        mask_of = functools.cache(lambda path: mending.union(regions(path)))
         states = []
         for (follower, state, slots), own, coded in zip(found, leaves, scales, strict=True):
             for index, other in coded.items():
                 own[index], own[other] = own[index]
             state = jax.tree.unflatten(jax.tree.structure(state), own)
-            masks = {
-                slot.index: happened if slot.path is None else mask_of(slot.path)
-                for slot in slots
-                if slot.role in _FROM_INIT
-            }
-            if moments == "restart" and follower.follow is None:
-                masks = dict.fromkeys(range(len(own)), happened)
+            masks = {slot.index: mask_of(slot.path) for slot in slots if slot.role in _FROM_INIT}
+            if moments == "restart" and not follower.is_method:
+                masks = dict.fromkeys(range(len(own)), mask_of(None))
             if masks:
                 weights = {path: step.weight(path) for path in results}
                 state = follower.restart(state, replace_leaves(self.params, weights), masks)
@@ -236,16 +212,8 @@ class Step:
         pairs = zip(self.followers, self.states, strict=True)
         return [(f, state, f.slots(state, self.params, paths, change)) for f, state in pairs]
 
-    def _weight(self, path: str, result: jax.Array) -> jax.Array:
-        old = self.old[path]
-        return (old.astype(result.dtype) + result).astype(old.dtype) if self.additive else result
-
-    def _assign(self, path: str, result: jax.Array, mask: Any, value: Any) -> jax.Array:
-        # Replacing the update, not adding to it, is what makes a zero exact.
-        if self.additive:
-            old = widen(self.old[path])
-            value = jnp.asarray(value).astype(old.dtype) - old
-        return put(mask, value, result)
+    def _base(self, path: str) -> jax.Array | None:
+        return self.old[path] if self.additive else None
 
     def _check_paths(self, paths: Collection[str]) -> None:
         known = self.results.keys() - self.frozen

@@ -15,7 +15,7 @@ from cbopt._core.validation import DECAY, POSITIVE, check, check_count, check_fl
 from cbopt.plasticity import rehearsal
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.replacement import Groups, Replacement, UnitResetState
+from cbopt.plasticity.replacement import Groups, Rated, Replacement, UnitResetState
 from cbopt.plasticity.reset import fresh as fresh_weights
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.selection import measuring, utilities
@@ -163,10 +163,12 @@ class _SoftResets(Replacement):
         return super()._outlook(params, frozen)[0], "move"
 
     def _replace(
-        self, step: Step, state: UnitResetState, groups: Groups, due: dict[str, jax.Array]
+        self, step: Step, state: UnitResetState, groups: Groups, rated: Rated
     ) -> tuple[Step, UnitResetState]:
         if rehearsal.current():
-            return super()._replace(step, state, groups, due)
+            return super()._replace(step, state, groups, rated)
+        state = state._replace(groups=state.groups | rated.by_name(rated.records))
+        due = dict.fromkeys(groups, jnp.zeros((), bool)) | rated.by_name(rated.due)
 
         def blend(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
             next_seed, *seeds = noise.split(seed, 1 + len(groups))
@@ -179,9 +181,8 @@ class _SoftResets(Replacement):
                     weight = moved.get(span.path, widen(step.weight(span.path)))
                     target = jnp.zeros_like(weight)
                     if span in group.incoming:
-                        drawn = fresh_weights.draw(
-                            span, True, state.fresh, span_seed, weight, shard
-                        )
+                        source = state.fresh.get(fresh_weights.state_key(span.path))
+                        drawn = fresh_weights.draw(span, True, source, span_seed, weight, shard)
                         target += drawn.astype(weight.dtype)
                     shares = entry_mask(span, share.astype(weight.dtype), shard)
                     moved[span.path] = weight + shares * (target - weight)

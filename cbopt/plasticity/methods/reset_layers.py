@@ -24,12 +24,12 @@ from cbopt._core.validation import (
 )
 from cbopt.plasticity import rehearsal
 from cbopt.plasticity.method import Method
-from cbopt.plasticity.moments.mending import Region
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset import fresh as fresh_weights
 from cbopt.plasticity.reset import noise
-from cbopt.plasticity.step import Reset, Step
+from cbopt.plasticity.reset.rewriting import Reset
+from cbopt.plasticity.step import Step
 
 
 class ResetLayersState(NamedTuple):
@@ -155,9 +155,9 @@ class _ResetLayers(Method):
             for path, path_seed in zip(paths, seeds, strict=True):
                 source = drawn.get(path, state.fresh[fresh_weights.state_key(path)])
                 everything = jnp.ones((1,) * step.old[path].ndim, bool)
-                region = functools.partial(Region, everything, ~everything, ())
-                value = functools.partial(self._blend, source, path_seed)
-                resets[path] = [Reset(jnp.ones((), bool), region, value)]
+                resets[path] = [
+                    Reset.of(everything, functools.partial(self._blend, source, path_seed))
+                ]
             is_whole = not is_traced(self.keep) and self.keep == 0
             return step.rewrite(resets, self.moments, None if is_whole else self.keep), next_seed
 

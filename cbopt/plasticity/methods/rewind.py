@@ -1,11 +1,13 @@
 """Rewind: go back towards the initial weights, but only on evidence that it is needed."""
 
 import dataclasses
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Hashable
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -15,12 +17,13 @@ from cbopt._core.leaves import Adjustment
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.storage import scaled, widen
 from cbopt._core.validation import FRACTION, NONNEGATIVE, check, real
-from cbopt.plasticity import rehearsal
+from cbopt.plasticity import rehearsal, stacking
 from cbopt.plasticity.gradients import Slopes, Terms
+from cbopt.plasticity.guards import when
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.shards import vary_like
+from cbopt.plasticity.shards import Shard, vary_like
 from cbopt.plasticity.step import Step, Tensors
 
 # The steps that each running average spans.
@@ -135,7 +138,7 @@ class _Rewind(Method):
         # Only damping needs the slopes this early. If it is out of the question, and the
         # optimizer's own pass will find them, the weights are not read a second time.
         is_wanted = state.trend > 1
-        slopes = [_slope(step, path, anchor, is_wanted) for path, anchor in anchors.items()]
+        slopes = _slopes(step, anchors, is_wanted, {})
         read, damping = self._read_if_usable(state, slopes)
         terms = {
             path: Adjustment(damping, anchor=anchor if step.measures else None)
@@ -147,19 +150,16 @@ class _Rewind(Method):
     def _after_step(self, step: Step, state: RewindState, slopes: Slopes) -> RewindState:
         if not step.measures or not _anchors(state):
             return state
-        found = [
-            slopes[path][1].astype(jnp.float32)
-            if path in slopes and slopes[path][0] is anchor
-            else _slope(step, path, anchor, True)
-            for path, anchor in _anchors(state).items()
-        ]
+        anchors = _anchors(state)
+        known = {p: x[1] for p, x in slopes.items() if x[0] is anchors.get(p)}
+        found = _slopes(step, anchors, True, known)
         return self._read_if_usable(state, found)[0]
 
     def _read_if_usable(
-        self, state: RewindState, each: list[jax.Array]
+        self, state: RewindState, slopes: jax.Array
     ) -> tuple[RewindState, jax.Array]:
         """A step without a usable gradient says nothing, and must not spoil the averages."""
-        slopes, records = jnp.stack(each), state._replace(anchor=None)
+        records = state._replace(anchor=None)
         is_usable = jnp.isfinite(slopes.sum()) & jnp.any(slopes != 0)
         read, damping = optax.tree.where(is_usable, self._read(records, slopes), (records, 1))
         return read._replace(anchor=state.anchor), damping
@@ -201,15 +201,19 @@ class _Rewind(Method):
     def weights(self, step: Step, state: RewindState) -> tuple[Step, RewindState]:
         def pull(step: Step, owed: jax.Array) -> tuple[Step, jax.Array]:
             weights = {path: widen(weight) for path, weight in step.weights.items()}
+            indices = functools.partial(stacking.indices, len(owed))
+            shares = stacking.unstack(owed, when(due, lambda _: indices(), indices()))
             moved = {
-                path: weights[path] + scaled(owed[index], widen(anchor) - weights[path])
+                path: weights[path]
+                + scaled(shares[index].reshape(()), widen(anchor) - weights[path])
                 for index, (path, anchor) in enumerate(_anchors(state).items())
                 if path in weights
             }
             return step.move(moved), jnp.zeros_like(owed)
 
         owed = jnp.full_like(state.owed, 0.5) if rehearsal.current() else state.owed
-        step, owed = step.when(owed.max() >= _LEAST_PULL, pull, owed)
+        due = owed.max() >= _LEAST_PULL
+        step, owed = step.when(due, pull, owed)
         return step, state._replace(owed=owed)
 
     def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
@@ -220,13 +224,31 @@ def _anchors(state: RewindState) -> Tensors:
     return dict(sorted(leaves_by_path(state.anchor).items()))
 
 
-def _slope(step: Step, path: str, anchor: jax.Array, is_wanted: ArrayLike) -> jax.Array:
-    if path not in step.grads:
-        return jnp.zeros((), jnp.float32)
-    weight, (grad, factor) = jnp.asarray(step.old[path]), step.factored_grad(path)
-    if step.measures:
-        slope = kernels.slope(weight, jnp.asarray(grad), anchor, is_wanted)
-    else:
+def _slopes(step: Step, anchors: Tensors, is_wanted: ArrayLike, known: Tensors) -> jax.Array:
+    """Each tensor's slope, as a vector. Only those that are not `known` are measured."""
+
+    def operands(path: str) -> tuple[jax.Array, ...]:
+        return jnp.asarray(step.old[path]), jnp.asarray(step.factored_grad(path)[0]), anchors[path]
+
+    def likeness(path: str) -> Hashable:
+        # Unlike a reset, this copy is made at every step.
+        is_tiny = anchors[path].size <= stacking.MOST_ENTRIES // 8
+        is_stacked = is_tiny and stacking.is_whole(anchors[path], step.shards[path])
+        return stacking.signature(operands(path)) if is_stacked else path
+
+    def slope(shard: Shard, weight: jax.Array, grad: jax.Array, anchor: jax.Array) -> jax.Array:
+        if step.measures:
+            return kernels.slope(weight, grad, anchor, is_wanted).astype(jnp.float32)
         distance = widen(weight) - widen(anchor)
-        slope = step.shards[path].whole_sum(grad.astype(distance.dtype) * distance, ()).reshape(())
-    return scaled(factor, slope).astype(jnp.float32)
+        total = shard.whole_sum(grad.astype(distance.dtype) * distance, ())
+        return total.reshape(()).astype(jnp.float32)
+
+    known = known | {path: jnp.zeros(()) for path in anchors if path not in step.grads}
+    order, parts = list(known), [slope.astype(jnp.float32)[None] for slope in known.values()]
+    for paths in stacking.sorts((path for path in anchors if path not in known), likeness):
+        each = stacking.over(functools.partial(slope, step.shards[paths[0]]), len(paths))
+        found = each(*stacking.stack([*map(operands, paths)])).reshape(-1)
+        if step.scalings:
+            found *= jnp.stack([jnp.float32(step.factored_grad(path)[1]) for path in paths])
+        order, parts = order + paths, [*parts, found]
+    return jnp.concatenate(parts)[np.argsort(order)]

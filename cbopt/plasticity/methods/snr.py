@@ -85,6 +85,7 @@ def snr(
 class _Silences:
     """`silence` is the present one's length, and `gap` the mean of the earlier ones, or 0."""
 
+    reads_tensors = False
     needs_activations = True
 
     def init(self, shape: tuple[int, ...], measure: Measure) -> Signals:

@@ -22,10 +22,12 @@ class Follower:
 
     Attributes:
         tx: makes and advances that state.
-        follow: for a method, its `Method.follow`.
+        is_method: whether it is a method's.
+        follow: that method's `Method.follow`, if it has its own.
     """
 
     tx: optax.GradientTransformation
+    is_method: bool = False
     follow: Callable[..., Any] | None = None
     _probes: dict[Any, Probe] = dataclasses.field(default_factory=dict)
 

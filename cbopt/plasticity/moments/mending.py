@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from cbopt._core.storage import widen
 from cbopt.plasticity.guards import when
 from cbopt.plasticity.moments.roles import Role
 from cbopt.plasticity.moments.slots import Slot
-from cbopt.plasticity.shards import Shard, put
+from cbopt.plasticity.shards import Shard, Window, put
 
 _OUTLIER_RATIO = 1e10
 
@@ -27,15 +27,31 @@ class Region(NamedTuple):
         reset: the entries that were reset.
         peers: the entries whose mean is typical.
         axes: the axes along which that mean is taken.
+        window: a range that holds all reset entries, if the rest should not be touched.
     """
 
     reset: jax.Array
     peers: jax.Array
     axes: tuple[int, ...]
+    window: Window | None = None
+
+    def cut(self, x: Any) -> Any:
+        return x if self.window is None else self.window.cut(x)
+
+    def put(self, new: Any, old: jax.Array, only: jax.Array | bool = True) -> jax.Array:
+        """`old`, with `new` in the reset entries that `only` marks."""
+        part = put(self.cut(self.reset) & self.cut(only), self.cut(new), self.cut(old))
+        if self.window is None or part.shape == old.shape:
+            return part
+        return jax.lax.dynamic_update_slice_in_dim(old, part, self.window.start, self.window.axis)
 
 
 def union(regions: Sequence[Region]) -> jax.Array:
     return functools.reduce(jnp.logical_or, (region.reset for region in regions))
+
+
+def _put_all(regions: Sequence[Region], new: Any, old: jax.Array) -> jax.Array:
+    return functools.reduce(lambda old, region: region.put(new, old), regions, old)
 
 
 def mend(
@@ -53,11 +69,11 @@ def mend(
     if slot.role in (Role.WEIGHTS, Role.ANCHOR):
         before, after = map(widen, weights)
         value = after if keep is None else after + keep * (widen(leaf) - before)
-        return put(union(regions), value, leaf)
+        return _put_all(regions, value, leaf)
     if slot.role is Role.OFFSET and keep is not None:
-        return put(union(regions), keep * widen(leaf), leaf)
+        return _put_all(regions, keep * widen(leaf), leaf)
     if slot.role in (Role.FIRST, Role.OFFSET):
-        return put(union(regions), 0, leaf)
+        return _put_all(regions, 0, leaf)
     is_packed = slot.role is Role.PACKED
     moment = (storage.unpack_squares if is_packed else widen)(leaf).reshape(slot.shape)
     for region in regions:
@@ -65,7 +81,7 @@ def mend(
         if all(n in (1, own) for n, own in zip(region.reset.shape, slot.shape, strict=True)):
             typical, count = _typical(moment, region, shard)
             # With no peers left the old values are the best guess there is.
-            moment = put(region.reset & (count > 0), typical, moment)
+            moment = region.put(typical, moment, count > 0)
     moment = moment.reshape(leaf.shape)
     if jnp.issubdtype(leaf.dtype, jnp.integer):
         moment = jnp.ceil(moment)  # Too small a second moment is the greater harm.
@@ -82,6 +98,14 @@ def _typical(moment: jax.Array, region: Region, shard: Shard) -> tuple[jax.Array
         total, number = shard.sum(put(~peers, 0, moment), region.axes), count(peers)
         return total / jnp.maximum(number, 1), jnp.zeros_like(total) + number
 
+    def by_product() -> tuple[jax.Array, jax.Array]:
+        """`mean`, without a masked copy of a large matrix."""
+        flags, number = region.peers.astype(moment.dtype).ravel(), count(region.peers)
+        axes = ((region.axes, (0,)), ((), ()))
+        total = jax.lax.dot_general(moment, flags, axes, precision="highest")
+        total = jnp.expand_dims(total, region.axes)
+        return total / jnp.maximum(number, 1), jnp.zeros_like(total) + number
+
     def without_outliers(_: object) -> tuple[jax.Array, jax.Array]:
         finite = region.peers & jnp.isfinite(moment)
         largest = shard.max(put(~finite, 0, moment), region.axes)
@@ -91,5 +115,5 @@ def _typical(moment: jax.Array, region: Region, shard: Shard) -> tuple[jax.Array
 
     # One spike in a gradient would otherwise freeze every later unit. Looking for it costs more
     # passes, so that is left to means which are large enough to hide one.
-    plain = mean(region.peers)
+    plain = by_product() if region.window and moment.ndim == 2 else mean(region.peers)
     return when(~(plain[0] < 1), without_outliers, plain)

@@ -114,19 +114,20 @@ def check_sources(spans: Iterable[Span], sources: Mapping[str, Any], copies: boo
 def draw(
     span: Span,
     is_incoming: bool,
-    sources: Mapping[str, Any],
+    source: Any,
     seed: jax.Array,
     like: jax.Array,
     shard: Shard,
 ) -> jax.Array:
     """Fresh values for the whole tensor, of which the caller keeps the replaced units'.
 
+    `source` is what `remember` has kept for the tensor, if anything.
+
     A new unit's outgoing weights are zero. If its incoming weights or its scale were zero too,
     neither would ever get a gradient, so where those began at zero they take the usual start.
     """
     fan_in = math.prod(span.shape) // math.prod(span.stack_shape) // span.shape[span.axis]
     usual = (0.0, fan_in**-0.5) if is_incoming else (1.0, 0.0) if span.multiplies else None
-    source = sources.get(state_key(span.path))
     if span.init is not None:
         values = shard.local(_initialised(span, span.init, noise.as_key(seed), like.dtype))
         source = put(True, values, widen(like))  # sharded like the tensor
@@ -156,7 +157,7 @@ def _initialised(
     copies = jax.vmap(lambda key: init(key, shape, widen(jnp.zeros((), dtype)).dtype))(keys)
     if copies.shape[1:] != shape:
         raise ValueError(
-            f"The init of {span.path!r} was asked for shape {shape} and returned "
+            f"An Axis's init was asked for shape {shape} and returned "
             f"{copies.shape[1:]}. It must be a function of (key, shape, dtype)."
         )
     return jnp.moveaxis(

@@ -1,18 +1,21 @@
 """The entries that a replacement rewrites, and what it writes there."""
 
-import functools
+import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from cbopt.plasticity import stacking
 from cbopt.plasticity.moments.mending import Region
 from cbopt.plasticity.reset import fresh, noise
-from cbopt.plasticity.shards import Shard
+from cbopt.plasticity.reset.rewriting import Reset
+from cbopt.plasticity.shards import Shard, Window
 from cbopt.plasticity.spans import entry_mask
-from cbopt.plasticity.step import Reset
+from cbopt.plasticity.step import Step
 from cbopt.units.layout import Group, Span
 
 
@@ -21,31 +24,67 @@ def unit_resets(
     chosen: Mapping[str, jax.Array],
     sources: Mapping[str, Any],
     seed: jax.Array,
-    shards: Mapping[str, Shard],
+    step: Step,
+    takes_one: Callable[[Group], bool],
 ) -> dict[str, list[Reset]]:
     """Each tensor's resets: first the draws and then the zeros, which win where they cross."""
-    drawn = [(name, span) for name, g in groups.items() for span in g.incoming + g.attached]
-    zeroed = [(name, span) for name, g in groups.items() for span in g.outgoing]
-    happens = {name: jnp.any(units) for name, units in chosen.items()}
+    drawn = [(group, span) for group in groups.values() for span in group.incoming + group.attached]
+    zeroed = [(group, span) for group in groups.values() for span in group.outgoing]
     seeds = noise.split(seed, len(drawn))
-
-    def region(name: str, span: Span) -> Region:
-        reset, peers = (
-            entry_mask(span, m, shards[span.path]) for m in (chosen[name], ~chosen[name])
-        )
-        return Region(reset, peers, (span.axis,))
-
-    def value(index: int, name: str, span: Span, like: jax.Array) -> Any:
-        if index >= len(drawn):
-            return 0
-        is_incoming = span in groups[name].incoming
-        return fresh.draw(span, is_incoming, sources, seeds[index], like, shards[span.path])
-
     resets = defaultdict(list)
-    for index, (name, span) in enumerate(drawn + zeroed):
-        builders = (
-            functools.partial(region, name, span),
-            functools.partial(value, index, name, span),
+    for index, (group, span) in enumerate(drawn + zeroed):
+        shard, is_drawn = step.shards[span.path], index < len(drawn)
+        # On several devices an index could gather the tensor, which a mask never does.
+        is_slice = (
+            jax.device_count() == 1
+            and stacking.is_whole(step.old[span.path], shard)
+            and not stacking.is_small(step.old[span.path], shard)
+            and takes_one(group)
+            and not span.stack
+            and span.repeats == 1
         )
-        resets[span.path].append(Reset(happens[name], *builders))
+        nameless = dataclasses.replace(span, path="")
+        recipe = _UnitRecipe(nameless, shard, is_drawn, span in group.incoming, is_slice)
+        source = sources.get(fresh.state_key(span.path))
+        draw = (source, seeds, np.uint32(index)) if is_drawn else ()
+        resets[span.path].append(Reset(recipe, _Units(chosen[group.name], *draw)))
     return resets
+
+
+class _Units(NamedTuple):
+    chosen: jax.Array
+    source: Any = None
+    seeds: Any = None
+    row: Any = None  # of its own seed
+
+
+@dataclasses.dataclass(frozen=True)
+class _UnitRecipe:
+    span: Span
+    shard: Shard
+    is_drawn: bool
+    is_incoming: bool
+    is_slice: bool
+
+    def happens(self, units: _Units) -> jax.Array:
+        return jnp.any(units.chosen)
+
+    def region(self, units: _Units) -> Region:
+        span = self.span
+        reset, peers = (entry_mask(span, m, self.shard) for m in (units.chosen, ~units.chosen))
+        return Region(reset, peers, (span.axis,), self._window(units))
+
+    def value(self, units: _Units, like: jax.Array) -> Any:
+        if not self.is_drawn:
+            return 0
+        shard, window = self.shard, self._window(units)
+        if window is not None and isinstance(units.source, fresh.Spread):
+            shard, like = shard._replace(window=window), window.cut(like)
+        seed = units.seeds[units.row]
+        return fresh.draw(self.span, self.is_incoming, units.source, seed, like, shard)
+
+    def _window(self, units: _Units) -> Window | None:
+        span = self.span
+        if not self.is_slice:
+            return None
+        return Window(span.axis, span.start + span.block * jnp.argmax(units.chosen), span.block)

@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import fnmatch
 import math
-from collections.abc import Mapping
-from typing import Self, TypeAlias
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ class LeastUseful(Chooser):
     maturity_steps: ArrayLike
     replace_every: int
     cap: int | None
-    delays: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    delays: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def among(self, groups: Mapping[str, Group]) -> Self:
         # Equal groups would all lose a unit in one step. With heads, that wrecks a model.
@@ -67,6 +67,16 @@ class LeastUseful(Chooser):
                 g.name: t.reshape(g.shape[:-1]) for g, t in zip(members, turns, strict=False)
             }
         return dataclasses.replace(self, delays=delays)
+
+    def likeness(self, group: Group) -> Hashable:
+        rate = self.rate(group)
+        return rate if isinstance(rate, float) else id(rate), group.name in self.delays
+
+    def for_member(self, members: Sequence[Group], index: jax.Array) -> Self:
+        if members[0].name not in self.delays:
+            return self
+        delays = jnp.asarray(np.stack([self.delays[group.name] for group in members]))
+        return dataclasses.replace(self, delays={members[0].name: delays[index]})
 
     def rate(self, group: Group) -> Rate:
         """The group's own entry, or else the last that covers it."""

@@ -1,6 +1,6 @@
 """The signals that come from weights and gradients, not from activations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +11,46 @@ from cbopt.plasticity.selection.records import Measure
 from cbopt.plasticity.shards import Shard
 from cbopt.plasticity.spans import unit_magnitudes, unit_sums
 from cbopt.plasticity.step import Step
-from cbopt.units.layout import Group
+from cbopt.units.layout import Group, Span
+
+Tensor = Callable[[str], jax.Array]
 
 
 def of_weights(
-    group: Group, weight: Callable[[str], jax.Array], shards: Mapping[str, Shard], seed: jax.Array
+    group: Group, weight: Tensor, shards: Mapping[str, Shard], seed: jax.Array
 ) -> Measure:
     def measure(signal: str) -> jax.Array:
         if signal == "noise":
             return noise.uniform(seed, jnp.zeros(group.shape)) / 2 + 0.5
-        spans = group.outgoing if signal == "outgoing" else group.incoming
-        return unit_magnitudes(spans, weight, shards)
+        return unit_magnitudes(_spans(group, signal), weight, shards)
 
     return measure
 
 
 def of_step(group: Group, step: Step, seed: jax.Array) -> Measure:
+    def measure(signal: str) -> jax.Array:
+        if signal == "noise":
+            return of_weights(group, step.weight, step.shards, seed)(signal)
+        return _summed(group, signal, _tensor(step, signal), step.shards)
+
+    return measure
+
+
+def of_stack(groups: Sequence[Group], step: Step, signal: str) -> jax.Array:
+    """One signal of equal groups, from stacks of their tensors."""
+    first, tensor = groups[0], _tensor(step, signal)
+    stacks = {
+        spans[0].path: jnp.stack([tensor(span.path) for span in spans])
+        for spans in zip(*(_spans(group, signal) for group in groups), strict=True)
+    }
+    return jax.vmap(lambda own: _summed(first, signal, own.__getitem__, step.shards))(stacks)
+
+
+def _spans(group: Group, signal: str) -> Sequence[Span]:
+    return group.outgoing if signal in ("outgoing", "outgoing_gradient") else group.incoming
+
+
+def _tensor(step: Step, signal: str) -> Tensor:
     def grad(path: str) -> jax.Array:
         array, factor = step.factored_grad(path)
         return scaled(factor, array.astype(jnp.float32))
@@ -34,11 +58,10 @@ def of_step(group: Group, step: Step, seed: jax.Array) -> Measure:
     def product(path: str) -> jax.Array:
         return step.old[path].astype(jnp.float32) * grad(path)
 
-    def measure(signal: str) -> jax.Array:
-        if signal == "gradient":
-            return unit_magnitudes(group.incoming, grad, step.shards)
-        if signal == "outgoing_gradient":
-            return jnp.abs(unit_sums(group.outgoing, product, step.shards))
-        return of_weights(group, step.weight, step.shards, seed)(signal)
+    return {"gradient": grad, "outgoing_gradient": product}.get(signal, step.weight)
 
-    return measure
+
+def _summed(group: Group, signal: str, tensor: Tensor, shards: Mapping[str, Shard]) -> jax.Array:
+    if signal == "outgoing_gradient":
+        return jnp.abs(unit_sums(group.outgoing, tensor, shards))
+    return unit_magnitudes(_spans(group, signal), tensor, shards)

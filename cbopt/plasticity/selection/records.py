@@ -1,6 +1,6 @@
 """What is kept for each group of units, and the two parts of a method that read it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol, Self
 
 import jax
@@ -36,6 +36,8 @@ class Rater(Protocol):
 
     @property
     def needs_activations(self) -> bool: ...
+    @property
+    def reads_tensors(self) -> bool: ...
     def init(self, shape: tuple[int, ...], measure: Measure) -> Signals: ...
     def check(self, signals: Signals) -> None: ...
     def refresh(self, signals: Signals, measure: Measure) -> Signals: ...
@@ -57,6 +59,14 @@ class Chooser:
 
     def among(self, groups: Mapping[str, Group]) -> Self:
         """The chooser for a network with these groups."""
+        return self
+
+    def likeness(self, group: Group) -> Hashable:
+        """Equal for groups that it treats alike, apart from what `for_member` sets."""
+        return None
+
+    def for_member(self, members: Sequence[Group], index: jax.Array) -> Self:
+        """The chooser that treats the first of these groups as the one at `index`."""
         return self
 
     def initial_budget(self, group: Group) -> jax.Array | None:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cbopt.plasticity.guards import when
 from cbopt.plasticity.selection import readings
 from cbopt.plasticity.selection.records import Measure, Signals
 from cbopt.plasticity.selection.utilities import (
@@ -36,6 +35,11 @@ class Tracker:
     @property
     def needs_activations(self) -> bool:
         return bool(self.utility.reads(ACTIVATION_SIGNALS))
+
+    @property
+    def reads_tensors(self) -> bool:
+        """Whether a reading passes over weights or gradients."""
+        return self._averages_utility or not set(self._averaged) <= set(ACTIVATION_SIGNALS)
 
     @property
     def _averages_utility(self) -> bool:
@@ -85,17 +89,13 @@ class Tracker:
         """
         if not self._averaged:
             return signals
-
-        def average(signals: Signals) -> Signals:
-            reading = self._reading(signals, stats, measure)
-            valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, reading.values()), existed)
-            valid &= sampled
-            return signals | {
-                name: jnp.where(valid, self._blend(signals[name], value), signals[name])
-                for name, value in {**reading, "mass": jnp.float32(1)}.items()
-            }
-
-        return when(sampled, average, signals)
+        reading = self._reading(signals, stats, measure)
+        valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, reading.values()), existed)
+        valid &= sampled
+        return signals | {
+            name: jnp.where(valid, self._blend(signals[name], value), signals[name])
+            for name, value in {**reading, "mass": jnp.float32(1)}.items()
+        }
 
     def utility_of(self, signals: Signals) -> jax.Array:
         averages = {

@@ -1,0 +1,140 @@
+"""Carries out resets on tensors and on the state that mirrors them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from cbopt._core.leaves import Stored
+from cbopt._core.storage import widen
+from cbopt.plasticity import guards, stacking
+from cbopt.plasticity.moments import mending
+from cbopt.plasticity.moments.mending import Region
+from cbopt.plasticity.moments.slots import Slot
+from cbopt.plasticity.shards import Shard
+
+
+class Recipe(Protocol):
+    """Builds a reset from its arrays, only if it happens. Equal recipes share their code."""
+
+    def happens(self, arrays: Any, /) -> jax.Array: ...
+    def region(self, arrays: Any, /) -> Region: ...
+    def value(self, arrays: Any, tensor: jax.Array, /) -> Any: ...
+
+
+class Reset(NamedTuple):
+    """Entries of one tensor that are given new values."""
+
+    recipe: Recipe
+    arrays: Any
+
+    @classmethod
+    def of(cls, mask: jax.Array, value: Callable[[jax.Array], Any]) -> "Reset":
+        """The entries in `mask`, whose peers are all others, with `value(tensor)`."""
+        return cls(_Entries(value), mask)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Entries:
+    build: Callable[[jax.Array], Any]
+
+    def happens(self, mask: jax.Array) -> jax.Array:
+        return mask.any()
+
+    def region(self, mask: jax.Array) -> Region:
+        return Region(mask, ~mask, tuple(axis for axis, n in enumerate(mask.shape) if n > 1))
+
+    def value(self, _: jax.Array, tensor: jax.Array) -> Any:
+        return self.build(tensor)
+
+
+class Job(NamedTuple):
+    """One tensor to rewrite.
+
+    Attributes:
+        resets: in the order in which they are written.
+        shard: the tensor's block.
+        slots: the state that follows it.
+        old: the weight before the step if `result` is an update, and None if it is the weight.
+        result: what the step has made of the tensor so far.
+        moments: the arrays of `slots`.
+    """
+
+    resets: Sequence[Reset]
+    shard: Shard
+    slots: Sequence[Slot]
+    old: jax.Array | None
+    result: jax.Array
+    moments: list[Stored]
+
+    @property
+    def given(self) -> Any:
+        return [reset.arrays for reset in self.resets], self.old
+
+    @property
+    def changing(self) -> Any:
+        return self.result, self.moments
+
+
+def weight(old: jax.Array | None, result: jax.Array) -> jax.Array:
+    return result if old is None else (old.astype(result.dtype) + result).astype(old.dtype)
+
+
+def as_result(old: jax.Array | None, value: Any) -> Any:
+    """What leads to the weight `value`. Replacing an update, not adding to it, makes a zero exact."""
+    return value if old is None else jnp.asarray(value).astype(widen(old).dtype) - widen(old)
+
+
+def rewritten(jobs: Mapping[str, Job], keep: ArrayLike | None) -> dict[str, Any]:
+    """By path, the new `Job.changing`. A partial reset has kept the share `keep` of each weight."""
+
+    def likeness(path: str) -> Hashable:
+        job = jobs[path]
+        recipes, slots = [x.recipe for x in job.resets], [(x.role, x.shape) for x in job.slots]
+        return *recipes, *slots, job.shard, stacking.signature((job.given, job.changing))
+
+    done = {}
+    for paths in stacking.sorts(jobs, likeness):
+        first = jobs[paths[0]]
+        rewrite = functools.partial(_rewrite, first, keep)
+        if len(paths) > 1 and stacking.is_small(first.result, first.shard):
+            parts = _as_a_stack(first, rewrite, [jobs[path] for path in paths])
+        else:
+            guarded = functools.partial(_if_it_happens, first, rewrite)
+            shared = jax.jit(guarded) if len(paths) > 1 else guarded  # one trace for all
+            parts = [shared(jobs[path].given, jobs[path].changing) for path in paths]
+        done |= dict(zip(paths, parts, strict=True))
+    return done
+
+
+def _as_a_stack(like: Job, rewrite: Callable[..., Any], jobs: Sequence[Job]) -> list[Any]:
+    given, changing = stacking.stack([(job.given, job.changing) for job in jobs])
+    changed, at = guards.when(
+        jax.vmap(functools.partial(_happens, like))(given),
+        lambda old: (jax.vmap(rewrite)(given, old[0]), stacking.indices(len(jobs))),
+        (changing, stacking.indices(len(jobs))),
+    )
+    return stacking.unstack(changed, at)
+
+
+def _if_it_happens(like: Job, rewrite: Callable[..., Any], given: Any, changing: Any) -> Any:
+    return guards.when(_happens(like, given), functools.partial(rewrite, given), changing)
+
+
+def _happens(like: Job, given: Any) -> jax.Array:
+    return jnp.stack([x.recipe.happens(own) for x, own in zip(like.resets, given[0], strict=True)])
+
+
+def _rewrite(like: Job, keep: ArrayLike | None, given: Any, changing: Any) -> Any:
+    (each, old), (result, moments) = given, changing
+    before, regions = weight(old, result), []
+    for (recipe, _), arrays in zip(like.resets, each, strict=True):
+        regions.append(region := recipe.region(arrays))
+        value = region.cut(recipe.value(arrays, before))
+        result = region.put(as_result(None if old is None else region.cut(old), value), result)
+    context = regions, like.shard, (before, weight(old, result)), keep
+    return result, [mending.mend(*pair, *context) for pair in zip(like.slots, moments, strict=True)]
