@@ -46,7 +46,10 @@ docs: $(VENV)/with-docs  ## The manual, as a site in build/site. It runs the not
 
 bench: $(VENV)/with-peers  ## All timings. Run it on an idle machine.
 	$(RUN) benchmarks.optimizers
+	$(RUN) benchmarks.recipes
+	$(RUN) benchmarks.formats
 	$(RUN) benchmarks.continual_backprop
+	$(RUN) benchmarks.depth
 	$(RUN) benchmarks.plastic
 	$(RUN) benchmarks.find_units
 

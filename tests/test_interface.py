@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cbopt
 import cbopt.linen
+import cbopt.nnx
 import cbopt.suite
 
 HERE = Path(__file__).resolve().parent
@@ -21,7 +22,9 @@ def exported(module):
             yield f"{module.__name__}.{name}", value
 
 
-PUBLIC = dict([*exported(cbopt), *exported(cbopt.linen), *exported(cbopt.suite)])
+PUBLIC = dict(
+    x for module in (cbopt, cbopt.linen, cbopt.nnx, cbopt.suite) for x in exported(module)
+)
 
 
 def describe(name, function):
@@ -46,6 +49,8 @@ def interface():
             yield f"{name} = {value}"
         elif value is cbopt.linen.TrainState:
             yield describe(f"{name}.apply_gradients", value.apply_gradients)
+        elif value is cbopt.nnx.Optimizer:
+            yield describe(f"{name}.update", value.update)
         else:
             yield describe(name, value)
 

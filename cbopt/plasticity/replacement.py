@@ -214,9 +214,8 @@ class Replacement(Method):
         # A condition costs more than a reading of activations.
         stacks = [cohort.stack(state.groups) for cohort in found]
         stacks = when(sampled if self.rater.reads_tensors else True, read_all, stacks)
-        plans = [
-            c.map(plan, chooser, step, *rest) for c, *rest in zip(found, seeds, stacks, strict=True)
-        ]
+        each = zip(found, seeds, stacks, strict=True)
+        plans = [cohort.map(plan, chooser, step, seed, stack) for cohort, seed, stack in each]
         state = state._replace(sample_phase=sample_phase, replace_phase=replace_phase)
         return state, Rated(found, [x[0] for x in plans], [x[1] for x in plans])
 

@@ -13,6 +13,7 @@ from mkdocs.structure.files import File
 
 import cbopt
 import cbopt.linen
+import cbopt.nnx
 import cbopt.suite
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,7 +32,9 @@ def public(module):
             yield f"{module.__name__}.{name}", value
 
 
-NAMES = dict(item for module in (cbopt, cbopt.linen, cbopt.suite) for item in public(module))
+NAMES = dict(
+    item for module in (cbopt, cbopt.linen, cbopt.nnx, cbopt.suite) for item in public(module)
+)
 
 
 def reference_page(name):

@@ -24,7 +24,8 @@ PARAMS = {
 
 def loss(params):
     hidden = jnp.tanh(jnp.eye(3) @ params["in"]["kernel"] + params["in"]["bias"])
-    return jnp.sum((hidden @ params["out"]["kernel"] - jnp.eye(3, 2)) ** 2)
+    penalty = jnp.sum(params["wide"] ** 2, dtype=jnp.float32) if "wide" in params else 0
+    return jnp.sum((hidden @ params["out"]["kernel"] - jnp.eye(3, 2)) ** 2) + penalty
 
 
 UNITS = cbopt.find_units(loss, PARAMS)  # generated names are part of the format
@@ -40,6 +41,7 @@ RUNS = {
     "lamb": cbopt.lamb(0.01),
     "adafactor": cbopt.adafactor(),
     "muon": cbopt.muon(0.01),
+    "int8": cbopt.adamw(0.01, state_dtype=jnp.int8),
     "lbfgs": cbopt.lbfgs(),
     "by_path": cbopt.by_path({"*": ADAM, "*/bias": cbopt.sgd(0.01, 0.9)}),
     **{name: build(ADAM, UNITS) for name, build in METHODS.items()},
@@ -54,6 +56,12 @@ RUNS = {
 }
 
 
+def params_of(name):
+    """Only a large tensor gets int8 state."""
+    wide = jnp.cos(jnp.arange(4096.0)).reshape(64, 64).astype(jnp.bfloat16)
+    return PARAMS | {"wide": wide} if name == "int8" else PARAMS
+
+
 def stepper(tx):
     def step(params, state):
         (value, stats), grads = jax.value_and_grad(cbopt.observe(loss, UNITS), has_aux=True)(params)
@@ -65,7 +73,7 @@ def stepper(tx):
 def save(folder, names):
     runs = {}
     for name in names:
-        step, run = stepper(RUNS[name]), (PARAMS, RUNS[name].init(PARAMS))
+        step, run = stepper(RUNS[name]), (params_of(name), RUNS[name].init(params_of(name)))
         for _ in range(3):
             run = step(*run)
         runs[name] = {"params": run[0], "state": run[1], "next_params": step(*run)[0]}

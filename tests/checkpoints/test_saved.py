@@ -10,7 +10,7 @@ import flax.serialization
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.checkpoints.runs import PARAMS, RUNS, stepper
+from tests.checkpoints.runs import PARAMS, RUNS, params_of, stepper
 
 HERE = Path(__file__).resolve().parent
 FOLDERS = sorted(HERE.glob("format_*"))
@@ -19,9 +19,10 @@ FOLDERS = sorted(HERE.glob("format_*"))
 @functools.cache
 def restored(folder):
     with ocp.StandardCheckpointer() as checkpointer:
+        names = checkpointer.metadata(folder).item_metadata.tree
         target = {
-            name: {"params": PARAMS, "state": RUNS[name].init(PARAMS), "next_params": PARAMS}
-            for name in checkpointer.metadata(folder).item_metadata.tree
+            name: {"params": params, "state": RUNS[name].init(params), "next_params": params}
+            for name, params in zip(names, map(params_of, names), strict=True)
         }
         return checkpointer.restore(folder, target)
 

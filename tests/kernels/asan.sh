@@ -8,7 +8,7 @@ python=$("${1:-python}" -c 'import sys; print(sys.executable)')
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 cd "$(dirname "$0")/../.."
-cp -r CMakeLists.txt pyproject.toml cbopt tests "$copy"
+cp -r CMakeLists.txt conftest.py pyproject.toml cbopt tests "$copy"
 cd "$copy"
 rm -f cbopt/kernels/*.so
 cmake -S . -B build -DCBOPT_IN_PLACE=ON -DCBOPT_SANITIZE=ON -DPython_EXECUTABLE="$python"

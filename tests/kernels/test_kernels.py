@@ -224,6 +224,18 @@ def test_donation_needs_no_temporary_like_the_parameters(name):
     assert "f32[1000,1000]{1,0} copy(" not in compiled.as_text()
 
 
+def test_a_training_step_copies_no_weights():
+    def loss(params, x):
+        return jnp.sum(functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x))
+
+    def step(params, state, x):
+        return cbopt.step(tx, params, state, jax.grad(loss)(params, x))
+
+    tx, (x, *params) = KERNELS["adam"], leaves([(8, 200), *[(200, 200)] * 3])
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, tx.init(params), x).compile()
+    assert "f32[200,200]{1,0} copy(" not in compiled.as_text()
+
+
 @pytest.mark.parametrize("name", ["adamw, int8", "chain", "adafactor"])
 def test_concurrent_calls_give_the_same_bits(name):
     tx, params = (NARROW | ADJUSTED | KERNELS)[name], leaves([(320, 500), (100_000,)])

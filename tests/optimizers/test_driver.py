@@ -206,7 +206,7 @@ def test_inject_hyperparams(name):
         (lambda: cbopt.adafactor(decay_rate=0.8), "optax uses the opposite sign"),
         (lambda: cbopt.adam(0.1, clip=1.0), "clip must be a transformation"),
         (lambda: cbopt.adam(0.1, clip=optax.ema(0.9)).init(layer()), "clip must be stateless"),
-        (lambda: cbopt.adam(0.1, state_dtype=jnp.int8), "state_dtype must be a floating"),
+        (lambda: cbopt.adam(0.1, state_dtype=jnp.int16), "state_dtype must be a floating"),
         (lambda: cbopt.adam(0.1, mask={"kernal": True, "bias": True}).init(layer()), "'kernel'"),
         (lambda: cbopt.adam(0.1, mask=layer()).init(layer()), "one concrete bool"),
         (lambda: cbopt.muon(0.1, layout="flax"), "layout must be 'in_out' or 'out_in'"),

@@ -174,3 +174,36 @@ def test_a_shape_that_leaves_doubt_gets_a_warning(path, shape, options, doubt):
     else:
         with pytest.warns(UserWarning, match=f"{re.escape(f'{path} {shape}')}: .*{doubt}"):
             jax.eval_shape(tx.init, params)
+
+
+def with_spectrum(values, columns, seed=0):
+    rng = np.random.default_rng(seed)
+    u, v = (np.linalg.qr(rng.normal(size=(n, len(values))))[0] for n in (len(values), columns))
+    return jnp.asarray((u * values) @ v.T, jnp.float32)
+
+
+@pytest.mark.parametrize("precision", [None, "default"])
+def test_equal_and_wide_matrices_each_get_their_own_step(precision):
+    """At the highest precision the wide ones iterate on their Gram matrix. Two lack full rank."""
+    values = np.geomspace(1e-5, 1, 16)
+    grads = [with_spectrum(values * (np.arange(16) > 3 * i), 64, i) for i in range(2)]
+    grads += [100 * with_spectrum(values, 64, 2).T, with_spectrum(values, 16)]
+    for steps in first_steps(cbopt.muon(1.0, ns_precision=precision), grads):
+        for step, grad in zip(steps, grads, strict=True):
+            np.testing.assert_allclose(step, newton_schulz(grad), atol=2e-4)
+
+
+@pytest.mark.parametrize("columns", [24, 96])
+def test_polar_express_lifts_small_singular_values_as_its_paper_says(columns):
+    values = np.geomspace(0.002, 1, 24)
+    grad, scale = with_spectrum(values, columns), (columns / 24) ** 0.5
+
+    def spectrum(ns_steps, **options):
+        tx = cbopt.muon(1.0, ns_steps=ns_steps, **options)
+        return jnp.linalg.svdvals(tx.update(grad, tx.init(grad))[0]) / scale
+
+    five = spectrum(5, ns_coefficients="polar_express")
+    assert five.min() > 0.84 and five.max() < 1.13 and spectrum(5).min() < 0.7
+    traced = jax.jit(lambda steps: spectrum(steps, ns_coefficients="polar_express"))
+    np.testing.assert_allclose(traced(5), five, atol=1e-3)
+    np.testing.assert_allclose(spectrum(10, ns_coefficients="polar_express"), 1, atol=1e-4)

@@ -11,6 +11,8 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import cbopt
+import cbopt.linen
+import cbopt.nnx
 from tests import contract
 from tests.plasticity.networks import KEY, eager
 
@@ -101,3 +103,38 @@ def test_plastic_in_nnx():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.relu, nnx.Linear(4, 2, rngs=rngs))
     contract.check_nnx(plastic(0.01, cbopt.find_units(lambda m: m(X), model)), model)
+
+
+def test_the_trainers_of_cbopt_take_the_tuned_route():
+    tx, rngs = cbopt.adam(0.01), nnx.Rngs(0)
+    model = nnx.Linear(200, 200, rngs=rngs)
+    params = nnx.to_pure_dict(nnx.state(model))
+    expected = optax.apply_updates(params, tx.update(params, tx.init(params))[0])
+
+    state = cbopt.linen.TrainState.create(apply_fn=None, params=params, tx=tx)
+    linen_step = jax.jit(lambda state: state.apply_gradients(grads=state.params))
+    contract.assert_close(linen_step(state).params, expected)
+
+    @jax.jit
+    def nnx_step(model, optimizer):
+        model, optimizer = nnx.clone((model, optimizer))
+        optimizer.update(model, nnx.state(model))
+        return model, optimizer
+
+    optimizer = cbopt.nnx.Optimizer(model, tx, wrt=nnx.Param)
+    new, stepped = nnx_step(model, optimizer)
+    contract.assert_close(nnx.state(new), expected)
+    assert stepped.step[...] == stepped.opt_state.count[...] == 1
+    for program in (linen_step.lower(state), nnx_step.lower(model, optimizer)):
+        assert ("cbopt_step" in program.as_text()) == cbopt.cpu_kernels()
+
+
+def test_the_linen_state_overwrites_fp8_scales_as_flax_does():
+    params = {"params": TEMPERATURE, "_overwrite_with_gradient": {"scale": jnp.ones(1)}}
+    ours, theirs = (
+        kind.create(apply_fn=None, params=params, tx=optax.adam(0.1)).apply_gradients(
+            grads=contract.random_like(params)
+        )
+        for kind in (cbopt.linen.TrainState, TrainState)
+    )
+    contract.assert_close(ours, theirs)

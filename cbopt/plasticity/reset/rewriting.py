@@ -18,7 +18,7 @@ from cbopt.plasticity.moments.slots import Slot
 from cbopt.plasticity.shards import Shard
 
 
-class Recipe(Protocol):
+class Recipe(Hashable, Protocol):
     """Builds a reset from its arrays, only if it happens. Equal recipes share their code."""
 
     def happens(self, arrays: Any, /) -> jax.Array: ...
@@ -85,7 +85,7 @@ def weight(old: jax.Array | None, result: jax.Array) -> jax.Array:
 
 
 def as_result(old: jax.Array | None, value: Any) -> Any:
-    """What leads to the weight `value`. Replacing an update, not adding to it, makes a zero exact."""
+    """What leads to the weight `value`. To replace an update, not add to it, keeps a zero exact."""
     return value if old is None else jnp.asarray(value).astype(widen(old).dtype) - widen(old)
 
 
@@ -97,7 +97,7 @@ def rewritten(jobs: Mapping[str, Job], keep: ArrayLike | None) -> dict[str, Any]
         recipes, slots = [x.recipe for x in job.resets], [(x.role, x.shape) for x in job.slots]
         return *recipes, *slots, job.shard, stacking.signature((job.given, job.changing))
 
-    done = {}
+    done: dict[str, Any] = {}
     for paths in stacking.sorts(jobs, likeness):
         first = jobs[paths[0]]
         rewrite = functools.partial(_rewrite, first, keep)
@@ -137,4 +137,5 @@ def _rewrite(like: Job, keep: ArrayLike | None, given: Any, changing: Any) -> An
         value = region.cut(recipe.value(arrays, before))
         result = region.put(as_result(None if old is None else region.cut(old), value), result)
     context = regions, like.shard, (before, weight(old, result)), keep
-    return result, [mending.mend(*pair, *context) for pair in zip(like.slots, moments, strict=True)]
+    pairs = zip(like.slots, moments, strict=True)
+    return result, [mending.mend(slot, leaf, *context) for slot, leaf in pairs]

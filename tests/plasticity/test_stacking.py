@@ -1,0 +1,131 @@
+"""Stacks and slices change what a reset costs, and nothing that it does."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import cbopt
+from cbopt import Axis, Units
+from cbopt.plasticity import stacking
+from tests.contract import ROUTES, assert_close, random_like
+from tests.plasticity.networks import KEY, eager, mlp, random_activations
+
+ADAM = cbopt.adam(0.01)
+
+
+def blocks(layers):
+    """Equal residual blocks, each with two heads of eight entries."""
+    shapes = {"in": (4, 16), "bias": (16,), "out": (16, 4)}
+    params = {f"{name}{i}": np.zeros(s, "f4") for name, s in shapes.items() for i in range(layers)}
+    units = {
+        f"h{i}": Units(
+            *([Axis(f"{n}{i}", a, block=8)] for n, a in (("in", 1), ("out", 0), ("bias", 0)))
+        )
+        for i in range(layers)
+    }
+    return random_like(params), units
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+# A utility that would go wrong if it saw a stack, and one with noise.
+OWN = {
+    "utility": lambda outgoing, gradient, noise: (
+        jnp.abs(outgoing - outgoing.mean()) * gradient + noise
+    )
+}
+CASES = {
+    "heads in turns": (
+        blocks(3),
+        lambda u: eager(ADAM, u, replacement_rate=0.2, sample_every=2, **OWN),
+    ),
+    "anchors": (mlp((8,) * 6), lambda u: cbopt.l2_init(eager(ADAM, u), strength=0.1)),
+    "sgd": (mlp((8,) * 6), lambda u: eager(optax.sgd(0.1), u, fresh=mlp((8,) * 6, 1)[0])),
+    "rates": (
+        mlp((8,) * 6),
+        lambda u: eager(cbopt.adafactor(), u, replacement_rate={"*": 0.1, "h1": 0.3}),
+    ),
+    "redo": (
+        mlp((8,) * 6),
+        lambda u: cbopt.redo(cbopt.rewind(ADAM), u, key=KEY, threshold=0.8, replace_every=2),
+    ),
+}
+
+
+def trained(name, route):
+    (params, units), build = CASES[name]
+    tx = build(units)
+    step = jax.jit(lambda *args, **extra: ROUTES[route](tx, *args, **extra))
+    state, rng = tx.init(params), np.random.default_rng(0)
+    for seed in range(8):
+        extra = {} if "heads" in name else {"activations": random_activations(params, rng)}
+        params, state = step(params, state, random_like(params, seed), **extra)
+    assert all(group.replacements > 0 for group in cbopt.report(state).values())
+    return params, state
+
+
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [
+        ("heads in turns", "step"),
+        slow("anchors", "update"),
+        slow("sgd", "update"),
+        slow("rates", "step"),
+        slow("redo", "step"),
+    ],
+)
+def test_stacks_and_slices_give_what_masks_on_single_tensors_give(name, route, monkeypatch):
+    stacked = trained(name, route)
+    with monkeypatch.context() as all_large:
+        all_large.setattr(stacking, "MOST_ENTRIES", 0)
+        sliced = trained(name, route)
+    monkeypatch.setattr(stacking, "sorts", lambda items, _: [[item] for item in items])
+    single = trained(name, route)
+    assert_close(stacked, single)
+    assert_close(sliced, single)
+
+
+def exported(tx, params, **extra):
+    """The main function of a step for GPUs, with all that it calls."""
+    step = jax.jit(lambda *args: cbopt.step(tx, *args, **extra))
+    export = jax.export.export(step, platforms=["cuda"])
+    return export(params, jax.eval_shape(tx.init, params), params).mlir_module()
+
+
+def test_depth_adds_no_sort_and_no_conditional():
+    def counts(layers):
+        params, units = blocks(layers)
+        text = exported(eager(ADAM, units, utility="gradient"), params)
+        return [text.count(f"stablehlo.{name}") for name in ("case", "sort", "reduce")]
+
+    assert counts(2) == counts(6)
+
+
+CLIP = optax.clip_by_global_norm(1.0)
+
+
+@pytest.mark.parametrize(
+    ("build", "conditionals", "sums"),
+    [
+        (lambda _: cbopt.adamw(0.1, state_dtype=jnp.bfloat16, rounding="stochastic"), 0, 0),
+        (lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), 0, 1),
+        (lambda units: eager(ADAM, units, sample_every=8), 1, 0),
+        (lambda _: cbopt.plastic(ADAM, key=KEY), 1, 1),
+        (lambda units: cbopt.plastic(ADAM, units, key=KEY), 3, 1),
+    ],
+)
+def test_what_a_quiet_step_runs_on_a_gpu(build, conditionals, sums, monkeypatch):
+    """Conditionals that every step meets, and sums over each matrix before its one pass."""
+    monkeypatch.setenv("CBOPT_CPU_KERNELS", "0")
+    params, units = mlp((150,) * 4)
+    activations = dict.fromkeys(units, jnp.ones((1, 150)))
+    text = exported(build(units), params, activations=activations)
+    outermost = re.findall(r"^    %.*", text.partition("func.func private")[0], re.MULTILINE)
+    assert sum("stablehlo.case" in line for line in outermost) == conditionals
+    assert sum("stablehlo.reduce" in x and "(tensor<150x150x" in x for x in outermost) == 3 * sums
