@@ -204,7 +204,7 @@ class Replacement(Method):
 
         def read_all(stacks: list[GroupState]) -> list[GroupState]:
             each = zip(found, seeds, stacks, readings, strict=True)
-            return [cohort.map(read, chooser, step, *rest) for cohort, *rest in each]
+            return [cohort.map(read, chooser, step, seed, *rest) for cohort, seed, *rest in each]
 
         def plan(group: Group, chooser: Chooser, _: Measure, record: GroupState) -> Any:
             record = record._replace(utility=self.rater.utility_of(record.signals))
