@@ -155,7 +155,7 @@ def test_narrow_formats_round_as_in_the_rule(tx, dtype, monkeypatch):
         params, state = kernel(params, state, grads)
         for a, b in zip(values(params, state), expected, strict=True):
             np.testing.assert_allclose(a, b, rtol=1 / 8, atol=1e-5)
-            differ = ~np.isclose(a, b, rtol=1e-5, atol=1e-6 * (dtype == "f4"), equal_nan=True)
+            differ = ~np.isclose(a, b, 1e-5, 1e-6 * (dtype == jnp.float32), equal_nan=True)
             assert differ.sum() <= 1 + differ.size // 500
 
 
