@@ -93,6 +93,15 @@ def check_scan_carry(tx, params, **extra):
                 chex.assert_trees_all_equal_dtypes(jax.eval_shape(scanned, params)[0], params)
 
 
+def check_no_rank_promotion(tx, params, **extra):
+    """Both routes trace where broadcasting to a higher rank is forbidden."""
+    with jax.numpy_rank_promotion("raise"):
+        for route in ROUTES.values():
+            state = jax.eval_shape(tx.init, params)
+            stepped, _ = jax.eval_shape(stepper(tx, extra, route), params, state, params)
+            chex.assert_trees_all_equal_shapes(stepped, params)
+
+
 def check_counters_saturate(tx, params, **extra):
     """Every field named `count` stops at the largest int32, and training goes on."""
 
@@ -165,6 +174,7 @@ CHECKS = [
     check_plain_state,
     check_routes_trace_once_donate_and_agree,
     check_scan_carry,
+    check_no_rank_promotion,
     check_counters_saturate,
     check_checkpoint,
     check_export,

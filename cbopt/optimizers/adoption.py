@@ -19,14 +19,15 @@ def adopt_state(
 ) -> optax.OptState:
     """`tx.init(params)`, with the step count and the moments of a saved Adam or AdamW.
 
-    The moments are rounded to the format of `tx`. All else in `tx`, such as a method around its
-    optimizer, starts afresh.
+    The moments are rounded to the format of `tx`, and its schedules go on from the count. All else
+    in `tx`, such as a method around its optimizer, starts afresh.
 
     Args:
         tx: `cbopt.adam` or `cbopt.adamw`, alone or inside chains, methods and wrappers.
         params: the parameters of the run.
-        saved: the state of `optax.adam`, `optax.adamw` or their cbopt namesakes, likewise. The
-            dicts and lists that orbax restores without a target will do for optax's.
+        saved: the state of `optax.adam`, `optax.adamw` or their cbopt namesakes, alone or beside
+            counters, such as a chain's. The dicts and lists that orbax restores without a target
+            will do for optax's.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp, optax
@@ -60,7 +61,23 @@ def adopt_state(
             new = formats.write(name, values[path], like)
             field[path] = jax.tree.map(_placed_like, new, like)
     adopted = states.join(own, _placed_like(count, states.plain(own).count), fields)
-    return jax.tree.map(lambda x: adopted if x is own else x, target, is_leaf=_is_own_adam)
+    target = jax.tree.map(lambda x: adopted if x is own else x, target, is_leaf=_is_own_adam)
+    return _with_schedules_at(count, target)
+
+
+def _with_schedules_at(count: Any, state: optax.OptState) -> optax.OptState:
+    def has_clock(node: Any) -> bool:
+        # Each of optax's states for a schedule is a count and nothing else.
+        is_injected = isinstance(node, optax.InjectStatefulHyperparamsState)
+        return is_injected or getattr(node, "_fields", None) == ("count",)
+
+    def advanced(node: Any) -> Any:
+        if not has_clock(node):
+            return node
+        others = _with_schedules_at(count, tuple(node)[1:])
+        return node._make((_placed_like(count, node.count), *others))
+
+    return jax.tree.map(advanced, state, is_leaf=has_clock)
 
 
 def _is_own_adam(node: Any) -> bool:

@@ -88,8 +88,9 @@ class Iteration:
         """The same steps, with two products of X's size in all (Dao-AILab's Gram Newton-Schulz)."""
         times = functools.partial(jnp.matmul, precision=self.precision)
         gram, total = times(x, x.mT), None
+        identity = jnp.broadcast_to(jnp.eye(x.shape[-2], dtype=x.dtype), gram.shape)
         for a, b, c in quintics:
-            factor = a * jnp.eye(x.shape[-2], dtype=x.dtype) + b * gram + c * times(gram, gram)
+            factor = a * identity + b * gram + c * times(gram, gram)
             total = factor if total is None else times(factor, total)
             gram = times(factor, times(gram, factor))  # XLA drops the last one
         return x if total is None else times(total, x)

@@ -101,9 +101,9 @@ class Gradients:
         return not has_two_anchors and (only_pulls or path not in self.penalised)
 
     def _are_plain(self, leaves: Mapping[str, Any]) -> bool:
-        """Whether all are real floats, each with a parameter like it."""
+        """Whether there are some, and all are real floats, each with a parameter like it."""
         weights = leaves_by_path(self.params)
-        return all(
+        return bool(leaves) and all(
             trees.is_trainable(x) and trees.is_trainable(weights.get(path))
             for path, x in leaves.items()
         )

@@ -223,6 +223,19 @@ def test_an_adopted_run_goes_on_as_optax_would(saved, is_raw):
     contract.assert_close(actual[0], cbopt.step(OLD, params, state, grads)[0])
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.chain(CLIP, optax.inject_hyperparams(cbopt.adamw)(SCHEDULE)),
+        optax.chain(CLIP, cbopt.adamw(1.0), optax.scale_by_schedule(SCHEDULE)),
+    ],
+)
+def test_schedules_around_an_adopted_run_go_on(saved, tx):
+    (params, state), grads = saved, wide_layer()
+    actual = contract.stepper(tx, {})(params, cbopt.adopt_state(tx, params, state), grads)
+    contract.assert_close(actual[0], cbopt.step(OLD, params, state, grads)[0])
+
+
 def test_adopting_into_int8_and_back(saved):
     params, state = saved
     coded = cbopt.adopt_state(INT8, params, state)

@@ -188,7 +188,9 @@ def test_equal_and_wide_matrices_each_get_their_own_step(precision):
     values = np.geomspace(1e-5, 1, 16)
     grads = [with_spectrum(values * (np.arange(16) > 3 * i), 64, i) for i in range(2)]
     grads += [100 * with_spectrum(values, 64, 2).T, with_spectrum(values, 16)]
-    for steps in first_steps(cbopt.muon(1.0, ns_precision=precision), grads):
+    with jax.numpy_rank_promotion("raise"):
+        by_route = list(first_steps(cbopt.muon(1.0, ns_precision=precision), grads))
+    for steps in by_route:
         for step, grad in zip(steps, grads, strict=True):
             np.testing.assert_allclose(step, newton_schulz(grad), atol=2e-4)
 
