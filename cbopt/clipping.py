@@ -73,10 +73,9 @@ def as_adjustments(
     def factor(squares: jax.Array) -> jax.Array:
         # The clip treats a single number as it treats a tree with that norm.
         norm = sqrt(squares)
-        limit, _ = clip.update(
-            sqrt(jnp.minimum(squares, jnp.finfo(squares.dtype).max / 2)), optax.EmptyState()
-        )
-        return jnp.where(limit >= norm, 1, limit / jnp.where(norm == 0, 1, norm))
+        finite = sqrt(jnp.minimum(squares, jnp.finfo(squares.dtype).max / 2))
+        limit, _ = clip.update(finite, optax.EmptyState())
+        return jnp.where(limit >= finite, 1, limit / jnp.where(norm == 0, 1, norm))
 
     squares = {p: kernels.squared_norm(x.param, x.grad, x.adjustment) for p, x in leaves.items()}
     if clip.update.__code__ is _BY_TENSOR:

@@ -42,6 +42,11 @@ class Adjustment(NamedTuple):
             grad = grad + jnp.asarray(self.pull, dtype) * self._distance(param, dtype)
         return grad
 
+    def written(self, param: jax.Array, grad: jax.Array) -> jax.Array:
+        """`of`, for a transformation that is not cbopt's."""
+        dtype = jnp.result_type(grad) if self.pull is None else wider_dtype(param, grad)
+        return self.of(param, grad).astype(dtype)
+
     def slope(self, param: jax.Array, grad: jax.Array) -> jax.Array:
         dtype = working_dtype(param, grad)
         if self.anchor is None:
@@ -77,6 +82,12 @@ class Stepped(NamedTuple):
     result: jax.Array
     slots: dict[str, Stored]
     slope: jax.Array
+
+
+def wider_dtype(param: jax.Array, grad: jax.Array) -> jnp.dtype:
+    """That of a gradient with a penalty. Added to a narrower gradient, a small one would vanish."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(param, grad)
 
 
 def working_dtype(*trees: Any) -> jnp.dtype:

@@ -14,6 +14,17 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
+def has_one_device() -> bool:
+    """Whether tensors can be joined and indexed at no risk of being moved or gathered."""
+    return jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty
+
+
+def may_shard_unseen() -> bool:
+    """Whether `jit` may split arrays in ways that their types do not show."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.device_count() > 1 and (mesh.empty or bool(mesh.auto_axes))
+
+
 def beside(params: PyTree, state: PyTree) -> PyTree:
     """`state` with its counters and other new arrays on the mesh of `params`, if they have one.
 

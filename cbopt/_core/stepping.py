@@ -20,10 +20,12 @@ class Tuning(NamedTuple):
 
     Attributes:
         step: `(params, state, grads, adjustments, **extra) -> Measured`.
+        update: the same arguments, to the updates and the new state.
         noise_count: from a state, the count that seeds stochastic rounding. None if there is none.
     """
 
     step: Callable[..., Measured]
+    update: StepFn
     noise_count: Callable[[optax.OptState], jax.Array | None]
 
 
@@ -58,24 +60,23 @@ def is_tuned(tx: optax.GradientTransformation) -> bool:
 def tuning_of(tx: optax.GradientTransformation) -> Tuning:
     """That of an `optimizer`. Any other transformation gets its gradients written out."""
 
-    def written_out(
-        params: PyTree, state: Any, grads: PyTree, changes: Any, /, **extra: Any
-    ) -> Measured:
+    def own_step(params: PyTree, state: Any, grads: PyTree, changes: Any, /, **extra: Any) -> Any:
         return *step(tx, params, state, adjusted(params, grads, changes), **extra), {}
 
-    return tx.update.cbopt_tuning[1] if is_tuned(tx) else Tuning(written_out, lambda _: None)
+    def own_update(params: PyTree, state: Any, grads: PyTree, changes: Any, /, **extra: Any) -> Any:
+        return tx.update(adjusted(params, grads, changes), state, params, **extra)
+
+    if is_tuned(tx):
+        return tx.update.cbopt_tuning[1]
+    return Tuning(own_step, own_update, lambda _: None)
 
 
 def adjusted(params: PyTree, grads: PyTree, changes: Mapping[str, Adjustment]) -> PyTree:
-    """`grads` with these changes made, each in its own dtype."""
+    """`grads` with these changes made."""
     if not changes:
         return grads
     old, own = leaves_by_path(params), leaves_by_path(grads)
-    new = {
-        path: changes[path].of(old[path], grad).astype(jax.numpy.result_type(grad))
-        for path, grad in own.items()
-        if path in changes
-    }
+    new = {path: changes[path].written(old[path], own[path]) for path in own if path in changes}
     return replace_leaves(grads, new)
 
 

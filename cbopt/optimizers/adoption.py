@@ -60,6 +60,11 @@ def adopt_state(
                 )
             new = formats.write(name, values[path], like)
             field[path] = jax.tree.map(_placed_like, new, like)
+    if unknown := sorted(moments["nu"].keys() - leaves_by_path(params).keys()):
+        raise ValueError(
+            f"saved has moments for {unknown[0]!r}, which would be lost: params has no such leaf. "
+            "Pass the run's own parameters, or take that leaf out of saved."
+        )
     adopted = states.join(own, _placed_like(count, states.plain(own).count), fields)
     target = jax.tree.map(lambda x: adopted if x is own else x, target, is_leaf=_is_own_adam)
     return _with_schedules_at(count, target)

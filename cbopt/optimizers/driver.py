@@ -85,6 +85,11 @@ def optimizer(
         updates: PyTree, state: optax.OptState, params: PyTree | None = None, **extra: Any
     ) -> tuple[PyTree, optax.OptState]:
         del extra  # A chain hands every keyword to each of its members.
+        return adjusted_update(params, state, updates, {})
+
+    def adjusted_update(
+        params: PyTree, state: Any, grads: PyTree, changes: Mapping[str, Adjustment], /, **_: Any
+    ) -> tuple[PyTree, optax.OptState]:
         if params is None:
             causes = {
                 "This optimizer": rule.reads_params,
@@ -95,9 +100,9 @@ def optimizer(
                 raise ValueError(
                     f"{cause} reads the parameters: call update(grads, state, params)."
                 )
-            params = updates  # Only their shapes and dtypes are read.
-        stepped, state = advance(True, params, state, updates, {})
-        return trees.as_updates(updates, params, {p: x.result for p, x in stepped.items()}), state
+            params = grads  # Only their shapes and dtypes are read.
+        stepped, state = advance(True, params, state, grads, changes)
+        return trees.as_updates(grads, params, {p: x.result for p, x in stepped.items()}), state
 
     def adjusted_step(
         params: PyTree, state: Any, grads: PyTree, changes: Mapping[str, Adjustment], /, **_: Any
@@ -111,7 +116,8 @@ def optimizer(
     def noise_count(state: optax.OptState) -> jax.Array | None:
         return states.plain(state).count if format.is_stochastic else None
 
-    return stepping.optimizer(init, update, stepping.Tuning(adjusted_step, noise_count))
+    tuning = stepping.Tuning(adjusted_step, adjusted_update, noise_count)
+    return stepping.optimizer(init, update, tuning)
 
 
 def _scalar(name: str, value: Any, count: jax.Array, dtype: jnp.dtype) -> Any:

@@ -84,13 +84,18 @@ def by_path(
         parts = zip(optimizers, split(params), strict=True)
         return ByPathState(tuple(tx.init(part) for tx, part in parts))
 
+    tunings = [*map(stepping.tuning_of, optimizers)]
+
     def update(
         updates: PyTree, state: ByPathState, params: PyTree | None = None, **extra: Any
     ) -> tuple[PyTree, ByPathState]:
-        parts = zip(optimizers, split(updates), state.inner_states, split(params), strict=True)
-        return merge(updates, [tx.update(g, s, p, **extra) for tx, g, s, p in parts])
+        return adjusted_update(params, state, updates, {}, **extra)
 
-    tunings = [*map(stepping.tuning_of, optimizers)]
+    def adjusted_update(
+        params: PyTree, state: ByPathState, grads: PyTree, changes: Any, /, **extra: Any
+    ) -> tuple[PyTree, ByPathState]:
+        parts = zip(tunings, split(params), state.inner_states, split(grads), strict=True)
+        return merge(grads, [tuning.update(p, s, g, changes, **extra) for tuning, p, s, g in parts])
 
     def adjusted_step(
         params: PyTree, state: ByPathState, grads: PyTree, changes: Any, /, **extra: Any
@@ -104,4 +109,5 @@ def by_path(
         counts = (t.noise_count(s) for t, s in zip(tunings, state.inner_states, strict=True))
         return next((count for count in counts if count is not None), None)
 
-    return stepping.optimizer(init, update, stepping.Tuning(adjusted_step, noise_count))
+    tuning = stepping.Tuning(adjusted_step, adjusted_update, noise_count)
+    return stepping.optimizer(init, update, tuning)

@@ -13,6 +13,7 @@ import numpy as np
 
 from cbopt._core.leaves import Scalar
 from cbopt._core.matrices import Matrix
+from cbopt._core.meshes import has_one_device
 from cbopt.optimizers.numerics import sqrt
 
 Quintic = tuple[Scalar, Scalar, Scalar]
@@ -101,12 +102,12 @@ def orthogonalised(
 ) -> dict[str, jax.Array]:
     """Each tensor after `iteration` on its matrices. Small ones of one shape go together."""
     results = {}
-    alike: dict[tuple[int, ...], dict[str, _Flat]] = collections.defaultdict(dict)
+    alike: dict[tuple[tuple[int, ...], jnp.dtype], dict[str, _Flat]] = collections.defaultdict(dict)
     for path, tensor in tensors.items():
         sharding = jax.typeof(tensor).sharding
         if not sharding.mesh.explicit_axes:
             flat = _Flat(tensor, matrices[path])
-            alike[flat.stack.shape[-2:]][path] = flat
+            alike[flat.stack.shape[-2:], tensor.dtype][path] = flat
             continue
 
         def alone(x: jax.Array, matrix: Matrix = matrices[path]) -> jax.Array:
@@ -118,7 +119,7 @@ def orthogonalised(
             results[path] = jax.sharding.auto_axes(
                 alone, axes=sharding.mesh.explicit_axes, out_sharding=sharding.spec
             )(tensor)
-    for sides, members in alike.items():
+    for (sides, _), members in alike.items():
         for batch in _batches(members):
             stacks = [members[path].stack for path in batch]
             if len(batch) > 1:
@@ -152,8 +153,9 @@ class _Flat:
 
 def _batches(members: Mapping[str, _Flat]) -> Iterator[list[str]]:
     batch, entries = list[str](), 0
+    most = _MOST_BATCH_ENTRIES if has_one_device() else 0  # A batch has one sharding for all.
     for path, flat in members.items():
-        if batch and entries + flat.stack.size > _MOST_BATCH_ENTRIES:
+        if batch and entries + flat.stack.size > most:
             yield batch
             batch, entries = [], 0
         batch.append(path)

@@ -10,7 +10,7 @@ import optax
 
 from cbopt import clipping
 from cbopt._core import stepping, trees
-from cbopt._core.leaves import Adjustment, Leaf, Scalar
+from cbopt._core.leaves import Adjustment, Leaf, Scalar, wider_dtype
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.storage import widen
 
@@ -78,8 +78,9 @@ class Gradients:
                     seen_at[path] = own.scale
                 continue
             if owed.pop(path, None) is not None:
-                leaves[path] = own.of(weights[path], leaves[path]).astype(leaves[path].dtype)
-            written[path] = plus(leaves[path], as_term(term, weights[path], seen[path]))
+                leaves[path] = own.written(weights[path], leaves[path])
+            grad = jnp.asarray(leaves[path], wider_dtype(weights[path], leaves[path]))
+            written[path] = plus(grad, as_term(term, weights[path], seen[path]))
         tree = replace_leaves(self.tree, written)
         return type(self)(self.params, tree, owed, self.penalised | terms.keys(), seen_at)
 

@@ -122,13 +122,11 @@ class Nest:
         step = self._begin(params, grads, extra, is_tuned)
         steps, owing, extras = self._gradient_stages(step, states, Gradients(params, grads))
         step, reported = steps[-1], dict[str, jax.Array]()
+        given = params, states[-1], owing.tree, owing.owed
         if is_tuned:
-            tree, states[-1], reported = tuning.step(
-                params, states[-1], owing.tree, owing.owed, **extras[-1]
-            )
+            tree, states[-1], reported = tuning.step(*given, **extras[-1])
         else:
-            grads = owing.written_out()
-            tree, states[-1] = self.optimizer.update(grads, states[-1], params, **extras[-1])
+            tree, states[-1] = tuning.update(*given, **extras[-1])
             tree = self._update_stages(step, states, tree, extras)
             tree = tree if additive else stepping.apply_updates(params, tree)
         slopes = owing.slopes(reported)

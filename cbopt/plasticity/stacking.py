@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from cbopt._core.meshes import may_shard_unseen
 from cbopt._core.paths import PyTree
 from cbopt.plasticity.shards import Shard
 
@@ -35,8 +36,9 @@ def signature(tree: PyTree) -> Hashable:
 
 
 def is_whole(tensor: jax.Array, shard: Shard) -> bool:
-    """Whether neither `shard_map` nor an Explicit mesh has split it."""
-    return not shard.mesh_axes and not any(jax.typeof(tensor).sharding.spec)
+    """Whether it is surely not split. A stack would hand one member's sharding to all."""
+    is_split = shard.mesh_axes or any(jax.typeof(tensor).sharding.spec)
+    return not is_split and not may_shard_unseen()
 
 
 def is_small(tensor: jax.Array, shard: Shard) -> bool:

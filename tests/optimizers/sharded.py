@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from jax.sharding import AxisType
@@ -10,6 +11,7 @@ from jax.sharding import AxisType
 import cbopt
 from tests.contract import assert_close, random_like, stepper
 from tests.optimizers.cases import each_optimizer, layer
+from tests.plasticity.networks import KEY, eager, mlp
 
 SPECS = {"kernel": jax.P(None, "x"), "bias": jax.P("x")}
 each_mesh = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -68,6 +70,26 @@ def test_shards_as_parameters_inside_shard_map(make):
     with mesh():
         actual = jax.jit(jax.shard_map(two_steps, in_specs=(SPECS,), out_specs=SPECS))(params)
     assert_close(jax.tree.map(lambda x: np.asarray(x)[..., :3], actual), expected)
+
+
+def test_muon_leaves_equal_matrices_each_its_own_sharding():
+    tx, specs = cbopt.muon(0.1), [jax.P("x"), jax.P()]
+    first = lambda params: cbopt.step(tx, params, tx.init(params), params)[0]  # noqa: E731
+    with mesh():
+        new = jax.jit(first)(jax.device_put([jnp.ones((8, 8))] * 2, specs))
+        mapped = jax.shard_map(first, in_specs=(specs,), out_specs=specs)
+        split, whole = jax.jit(mapped)([jnp.ones((16, 8)), jnp.ones((8, 8))])
+    assert [x.is_fully_replicated for x in new] == [False, True]
+    assert_close(np.asarray(split)[:8], np.asarray(whole))
+
+
+def test_resets_leave_equal_layers_each_its_own_sharding():
+    params, units = mlp((8,) * 7)
+    tx = cbopt.plastic(eager(optax.adam(0.1), units, utility="gradient"), key=KEY)
+    with mesh():
+        params = jax.device_put(params, dict.fromkeys(params, jax.P()) | {"w1": jax.P("x")})
+        new, _ = stepper(tx, {})(params, tx.init(params), params)
+    assert all(new[name].is_fully_replicated for name in ("w3", "w4", "w5"))
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,13 @@ def test_clip_takes_the_global_norm_in_float32():
     assert [x.tolist() for x in tx.update(grads, tx.init(grads))[0]] == [[-3], [-4], [0, 0]]
 
 
+@pytest.mark.parametrize("grads", [[jnp.array([1.5e19])], [None], []])
+def test_a_clip_that_has_nothing_to_do_does_nothing(grads):
+    tx = cbopt.chain(optax.clip_by_global_norm(1e30), cbopt.sgd(1.0))
+    params = [jnp.zeros(1) for _ in grads]
+    assert tx.update(grads, tx.init(params), params)[0] == jax.tree.map(jnp.negative, grads)
+
+
 @each_rule
 def test_tree_map_params_finds_what_mirrors_the_parameters(make):
     tx, params = make(0.1), layer()

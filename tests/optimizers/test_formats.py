@@ -166,6 +166,22 @@ def test_a_methods_small_pulls_add_up_too():
     assert abs(shrunk.mean() - 0.9999**200) < 1e-3
 
 
+@each_route
+@pytest.mark.parametrize(
+    ("inner", "dtype"),
+    [
+        (optax.sgd(1.0, 0.5), jnp.float32),
+        (cbopt.by_path({"*": cbopt.sgd(1.0, 0.5)}), jnp.bfloat16),
+        (cbopt.l2_init(cbopt.sgd(1.0, 0.5), strength=0.0), jnp.float32),
+    ],
+)
+def test_a_small_penalty_survives_bfloat16_gradients(route, inner, dtype):
+    tx, ones = cbopt.l2_init(inner, strength=1e-3), jnp.ones(3, dtype)
+    _, state = route(tx, ones, tx.init(0 * ones), ones.astype(jnp.bfloat16))
+    *_, momentum = jax.tree.leaves(state)
+    np.testing.assert_allclose(momentum, 1.001, rtol=1e-6)
+
+
 def test_rounding_passes_gradients_and_codes_refuse_them():
     def end(rate, make):
         x = jnp.ones(4096, jnp.bfloat16)
@@ -251,6 +267,7 @@ def test_adopting_drops_nothing_and_makes_nothing_up(saved):
         ((INT8, params, optax.sgd(0.1).init(params)), "saved must hold one Adam"),
         ((INT8, params, (state, optax.ema(0.9).init(params))), "would be lost"),
         ((INT8, params, cbopt.adam(0.1, amsgrad=True).init(params)), "Set amsgrad=True"),
+        ((INT8, {"kernel": params["kernel"]}, state), "params has no such leaf"),
         ((INT8, {"kernal": params["kernel"]}, state), "nearest paths are 'kernel'"),
     ]:
         with pytest.raises(ValueError, match=complaint):

@@ -81,9 +81,8 @@ def assert_like_one_device(result, name):
 
 
 def assert_no_matrix_is_gathered(program):
-    """A number for each unit may be, of one group or of the stack of both."""
     for dims in re.findall(r"= \(?\w+\[([\d,]+)\]\S* all-(?:gather|to-all)", program):
-        assert dims == "2,16" or np.prod([int(n) for n in dims.split(",")]) <= 16
+        assert np.prod([int(n) for n in dims.split(",")]) <= 16
 
 
 @functools.cache

@@ -117,5 +117,5 @@ def _erfi(x: jax.Array) -> jax.Array:
     """(2/√π)·∫₀ˣ exp(t²) dt, by Gauss-Legendre quadrature."""
     nodes, weights = (part.astype(np.float32) for part in np.polynomial.legendre.leggauss(48))
     x = jnp.clip(x, -_ERFI_LIMIT, _ERFI_LIMIT)
-    heights = jnp.exp(jnp.outer(x, nodes) ** 2)
+    heights = jnp.exp((x.reshape(-1, 1) * nodes[None]) ** 2)
     return x / math.sqrt(math.pi) * jnp.sum(weights[None] * heights, -1).reshape(x.shape)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbopt._core.meshes import has_one_device
 from cbopt.plasticity import stacking
 from cbopt.plasticity.moments.mending import Region
 from cbopt.plasticity.reset import fresh, noise
@@ -36,7 +37,7 @@ def unit_resets(
         shard, is_drawn = step.shards[span.path], index < len(drawn)
         # On several devices an index could gather the tensor, which a mask never does.
         is_slice = (
-            jax.device_count() == 1
+            has_one_device()
             and stacking.is_whole(step.old[span.path], shard)
             and not stacking.is_small(step.old[span.path], shard)
             and takes_one(group)
