@@ -1,6 +1,7 @@
 // Picks a rule by its name, and checks that the call fits it. CBOPT_VARIANT names the instruction
 // set that this copy is compiled for.
 #include "adafactor.h"
+#include "pairs.h"
 #include "rules.h"
 
 namespace cbopt::CBOPT_VARIANT {
@@ -24,8 +25,14 @@ const char* Checked(const Call& call, const std::vector<int64_t>& sizes, Action 
 
 template <typename T, typename Rule>
 const char* RunEach(const Call& call, Sums& sums) {
-  return Checked<Rule>(call, std::vector<int64_t>(Rule::kSlotCount, call.param.size),
-                       [&](const Rule& rule) { sums = StepEach<T>(call, rule); });
+  const std::vector<int64_t> sizes(Rule::kSlotCount, call.param.size);
+  return Checked<Rule>(call, sizes, [&](const Rule& rule) {
+    // Each rule in pairs adds four loops to the build, so only the commonest gets them.
+    if constexpr (std::is_same_v<Rule, Adam<float, false>>) {
+      if (TryInPairs(call, rule)) return;
+    }
+    sums = StepEach<T>(call, rule);
+  });
 }
 
 bool HasNarrowSlots(const Call& call) {

@@ -24,40 +24,53 @@ CBOPT_INLINE uint32_t Scramble(uint32_t x) {
   return x ^ x >> 16;
 }
 
-// The noise of entry i is the top of slope * i + offset.
+// Noise from some entry on, for at most a tile.
 struct Noise {
-  uint32_t slope, offset;
+  const uint32_t* rises;
+  uint32_t start;
 
-  Noise From(int64_t begin) const { return {slope, offset + slope * static_cast<uint32_t>(begin)}; }
+  CBOPT_INLINE uint32_t operator[](int64_t i) const { return start + rises[i]; }
 };
 
-// Stream 0 is the parameter's, and the slots' follow.
-inline Noise NoiseOf(const Call& call, uint32_t stream) {
-  const uint32_t seed = Scramble(Scramble(call.count) + call.salt) + 2 * stream;
-  return {Scramble(seed) | 1, Scramble(seed + 1)};
-}
+// The noise of entry i is the top of slope * i + offset. A table costs less than a product.
+class NoiseLine {
+ public:
+  // Stream 0 is the parameter's, and the slots' follow.
+  void Draw(const Call& call, uint32_t stream) {
+    const uint32_t seed = Scramble(Scramble(call.count) + call.salt) + 2 * stream;
+    const uint32_t slope = Scramble(seed) | 1;
+    offset_ = Scramble(seed + 1);
+    for (uint32_t i = 0; i < kTile; ++i) rises_[i] = slope * i;
+  }
+
+  uint32_t Slope() const { return rises_[1]; }
+  Noise From(int64_t begin) const {
+    return {rises_, offset_ + Slope() * static_cast<uint32_t>(begin)};
+  }
+
+ private:
+  alignas(64) uint32_t rises_[kTile];
+  uint32_t offset_;
+};
 
 inline void WidenBFloat16(const uint16_t* stored, int64_t size, float* values) {
   Loop(size, [=](int64_t i) { values[i] = BitCast<float>(uint32_t{stored[i]} << 16); });
 }
 
-// Adding to a NaN's bits could carry into its sign.
-CBOPT_INLINE uint16_t UpperHalf(float value, uint32_t addend) {
-  return static_cast<uint16_t>((value != value ? 0x7FC00000 : BitCast<uint32_t>(value) + addend) >> 16);
+// The upper half is the bfloat16. Adding to a NaN's bits could carry into its sign.
+CBOPT_INLINE uint32_t Raised(float value, uint32_t addend) {
+  return value != value ? 0x7FC00000 : BitCast<uint32_t>(value) + addend;
 }
 
 // To nearest, with ties to even.
 inline void RoundBFloat16(const float* values, int64_t size, uint16_t* stored) {
   Loop(size, [=](int64_t i) {
-    stored[i] = UpperHalf(values[i], 0x7FFF + (BitCast<uint32_t>(values[i]) >> 16 & 1));
+    stored[i] = Raised(values[i], 0x7FFF + (BitCast<uint32_t>(values[i]) >> 16 & 1)) >> 16;
   });
 }
 
 inline void RoundBFloat16(const float* values, int64_t size, Noise noise, uint16_t* stored) {
-  CBOPT_INDEPENDENT
-  for (int64_t i = 0; i < size; ++i, noise.offset += noise.slope) {
-    stored[i] = UpperHalf(values[i], noise.offset >> 16);
-  }
+  Loop(size, [=](int64_t i) { stored[i] = Raised(values[i], noise[i] >> 16) >> 16; });
 }
 
 // A level is a magnitude's exponent and three more bits. `Code` is int8_t or, for squares, uint8_t.
@@ -68,6 +81,25 @@ struct Codes {
 
   static void Widen(const Code* codes, const int16_t* scales, int64_t size, float* values) {
     alignas(64) uint16_t halves[kTile];
+    ToBFloat16(codes, scales, size, halves);
+    WidenBFloat16(halves, size, values);
+  }
+
+  static void Round(const float* values, int64_t size, Noise noise, Code* codes, int16_t* scales) {
+    alignas(64) uint16_t levels[kTile];
+    Loop(size, [=, levels = +levels](int64_t i) { levels[i] = Level(values[i], noise[i]) >> 16; });
+    FromLevels(levels, size, codes, scales);
+  }
+
+  // The upper half is the rounded level, with the sign in its top bit.
+  static CBOPT_INLINE uint32_t Level(float value, uint32_t noise) {
+    const uint32_t bits = BitCast<uint32_t>(value);
+    const uint32_t level = ((bits & 0x7FFFFFFF) + (noise >> 12)) >> 4;
+    return kIsSigned ? level | (bits & 0x80000000) : level;
+  }
+
+  static CBOPT_INLINE void ToBFloat16(const Code* codes, const int16_t* scales, int64_t size,
+                                      uint16_t* halves) {
     for (int64_t start = 0; start < size; start += kBlock) {
       const int16_t offset = scales[start / kBlock] - kLargest;
       CBOPT_ROLLED
@@ -78,17 +110,10 @@ struct Codes {
         halves[start + i] = static_cast<uint16_t>(level << 4 | (code & 0x8000));
       }
     }
-    WidenBFloat16(halves, size, values);
   }
 
-  static void Round(const float* values, int64_t size, Noise noise, Code* codes, int16_t* scales) {
-    alignas(64) int16_t levels[kTile];  // with the sign in their top bit
-    CBOPT_INDEPENDENT
-    for (int64_t i = 0; i < size; ++i, noise.offset += noise.slope) {
-      const uint32_t bits = BitCast<uint32_t>(values[i]);
-      const uint32_t level = ((bits & 0x7FFFFFFF) + (noise.offset >> 12)) >> 20;
-      levels[i] = static_cast<int16_t>(kIsSigned ? level | (bits >> 16 & 0x8000) : level);
-    }
+  static CBOPT_INLINE void FromLevels(const uint16_t* levels, int64_t size, Code* codes,
+                                      int16_t* scales) {
     for (int64_t start = 0; start < size; start += kBlock) {
       // The least gap below infinity, since x86 has one instruction for an unsigned minimum.
       uint16_t gap = kInfinite - 1;
@@ -105,7 +130,8 @@ struct Codes {
         const int16_t level = levels[start + i] & 0x7FFF;
         const int16_t above = std::max<int16_t>(level - offset, kIsSigned ? 0 : 1);
         const int16_t magnitude = level == 0 ? 0 : std::min<int16_t>(above, kLargest + 1);
-        codes[start + i] = static_cast<Code>(levels[start + i] < 0 ? -magnitude : magnitude);
+        const bool is_negative = static_cast<int16_t>(levels[start + i]) < 0;
+        codes[start + i] = static_cast<Code>(kIsSigned && is_negative ? -magnitude : magnitude);
       }
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats.h"
+#include "prefetch.h"
 
 namespace cbopt::CBOPT_VARIANT {
 
@@ -17,8 +18,6 @@ struct Tile {
 // What a pass does, as bits. With kCached it has just read the same entries.
 enum Access { kGrad = 1, kParam = 2, kSlots = 4, kWrite = 8, kSlope = 16, kCached = 32 };
 
-// The processor's own prefetching can leave a third of the memory's speed unused. Asking for a
-// little between pieces of arithmetic keeps both busy. Light arithmetic needs larger pieces.
 template <typename T, int kPiece = 128>
 class Tiles {
  public:
@@ -28,12 +27,14 @@ class Tiles {
         slot_count_(access & kSlots ? call.slot_count : 0),
         has_anchor_(call.anchor.size > 0 && access & kGrad && (call.pull != 0 || access & kSlope)),
         has_param_(access & kParam || has_anchor_) {
-    for (int stream = 0; stream <= slot_count_; ++stream) noises_[stream] = NoiseOf(call, stream);
+    if (call.is_stochastic && access & kWrite) {
+      for (int stream = 0; stream <= slot_count_; ++stream) noises_[stream].Draw(call, stream);
+    }
     if (access & kCached) return;
-    if (access & kGrad) Follow(call.grad);
-    if (has_param_) Follow(call.param);
-    if (has_anchor_) Follow(call.anchor);
-    for (int slot = 0; slot < slot_count_; ++slot) Follow(call.slots[slot]);
+    if (access & kGrad) prefetcher_.Follow(call.grad);
+    if (has_param_) prefetcher_.Follow(call.param);
+    if (has_anchor_) prefetcher_.Follow(call.anchor);
+    for (int slot = 0; slot < slot_count_; ++slot) prefetcher_.Follow(call.slots[slot]);
   }
 
   // Calls visit(tile) over [begin, end). Codes need both ends at the edge of a block.
@@ -42,7 +43,7 @@ class Tiles {
     for (; begin < end; begin += kTile) {
       const Tile<T> tile = Load(begin, std::min<int64_t>(kTile, end - begin));
       for (int64_t start = 0; start < tile.size; start += kPiece) {
-        Prefetch(begin + start + kTile);
+        prefetcher_.Beyond(begin + start);
         visit(Piece(tile, start));
       }
       if (access_ & kWrite) Store(tile);
@@ -52,27 +53,6 @@ class Tiles {
   double Slope() const { return slope_.Total(); }
 
  private:
-  struct Stream {
-    const char* bytes;
-    int width;
-  };
-
-  void Follow(const Tensor& tensor) {
-    const int width = tensor.scales ? 1 : tensor.format == Format::kBFloat16 ? 2 : sizeof(T);
-    streams_[stream_count_++] = {static_cast<const char*>(tensor.data), width};
-  }
-
-  CBOPT_INLINE void Prefetch(int64_t begin) const {
-    if (begin + kPiece > call_.grad.size) return;
-    for (int index = 0; index < stream_count_; ++index) {
-      const auto [bytes, width] = streams_[index];
-      const char* ahead = bytes + begin * width;
-      for (int left = width; left > 0; --left, ahead += kPiece) {
-        for (int line = 0; line < kPiece; line += 64) __builtin_prefetch(ahead + line);
-      }
-    }
-  }
-
   Tile<T> Load(int64_t begin, int64_t size) {
     Tile<T> tile{begin, size, param_, grad_, {slots_[0], slots_[1], slots_[2], slots_[3]}};
     if (access_ & kGrad) tile.grad = Widen(call_.grad, begin, size, grad_);
@@ -142,7 +122,7 @@ class Tiles {
     }
   }
 
-  CBOPT_INLINE void Round(const float* values, const Tile<T>& tile, Noise noise,
+  CBOPT_INLINE void Round(const float* values, const Tile<T>& tile, const NoiseLine& noise,
                           const Tensor& tensor) const {
     const int64_t begin = tile.begin, size = tile.size;
     if (tensor.format == Format::kSignedCodes) {
@@ -161,9 +141,8 @@ class Tiles {
   const Call& call_;
   const int access_, slot_count_;
   const bool has_anchor_, has_param_;
-  Noise noises_[1 + kMostSlots];
-  Stream streams_[3 + kMostSlots];
-  int stream_count_ = 0;
+  NoiseLine noises_[1 + kMostSlots];
+  Prefetcher<kPiece> prefetcher_;
   Lanes<T> slope_;
   alignas(64) T param_[kTile], grad_[kTile], anchor_[kTile], slots_[kMostSlots][kTile];
   alignas(64) T adjusted_[kPiece];

@@ -141,14 +141,14 @@ def values(params, state):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float32, marks=pytest.mark.slow)])
 def test_narrow_formats_round_as_in_the_rule(tx, dtype, monkeypatch):
     """XLA fuses products and sums, so a few entries fall on the other side of their noise."""
-    shapes = [(64,), (3, 5, 64), (65_600,)]
+    shapes = [(64,), (3, 5, 64), (3, 4, 64), (65_600,), (65_664,)]  # in tiles and in pairs
     params, gradients = leaves(shapes, dtype), [leaves(shapes, dtype, seed) for seed in range(3)]
     spread = np.geomspace(1e-7, 1, 64)  # beyond the range of a block
     for grads, bad in zip(gradients, (0, 1e25, np.nan), strict=True):
-        grads[1] = (grads[1] * spread).at[0, 0, 5].set(bad).astype(dtype)
+        grads[1:3] = [(x * spread).at[0, 0, 5].set(bad).astype(dtype) for x in grads[1:3]]
     state = jax.jit(tx.init)(params)
     kernel = stepper(tx, {}).lower(params, state, params).compile()
-    assert kernel.as_text().count('target="cbopt_step"') == 3
+    assert kernel.as_text().count('target="cbopt_step"') == len(shapes)
     monkeypatch.setenv("CBOPT_CPU_KERNELS", "0")
     rule = stepper(tx, {})
     for grads in gradients:
@@ -158,6 +158,22 @@ def test_narrow_formats_round_as_in_the_rule(tx, dtype, monkeypatch):
             np.testing.assert_allclose(a, b, rtol=1 / 8, atol=1e-5)
             differ = ~np.isclose(a, b, 1e-5, 1e-6 * (dtype == jnp.float32), equal_nan=True)
             assert differ.sum() <= 1 + differ.size // 500
+
+
+@pytest.mark.parametrize("options", [HALF, CODED])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_pairs_and_tiles_give_the_same_bits(options, dtype):
+    """One block more, of zeros, takes a leaf off the route in pairs."""
+    tx = cbopt.adamw(0.1, cautious=True, clip=CLIP, **options)
+
+    def trained(padding):
+        start, *gradients = (jnp.pad(x, (0, padding)) for x in leaves([(33_024,)] * 3, dtype))
+        step, carry = stepper(tx, {}), (start, tx.init(start))
+        for grad in gradients:
+            carry = step(*carry, grad)
+        return [x[:33_024] for x in values([carry[0]], carry[1])]
+
+    np.testing.assert_array_equal(trained(0), trained(64))
 
 
 @pytest.mark.parametrize("tx", ADJUSTED.values(), ids=ADJUSTED)
@@ -184,7 +200,7 @@ def test_rewind_damps_and_pulls_alike_with_slopes_from_a_kernel():
 
 @pytest.mark.parametrize("name", ["adamw, int8", "lamb, int8", "adafactor"])
 def test_each_vector_width_gives_the_same_bits(name, monkeypatch):
-    tx, params = cbopt.chain(CLIP, NARROW[name]), leaves([(192, 333)], jnp.bfloat16)
+    tx, params = cbopt.chain(CLIP, NARROW[name]), leaves([(192, 333), (4, 64)], jnp.bfloat16)
     results = []
     for bits in (128, 256, 512):
         monkeypatch.setattr(route, "VECTOR_BITS", bits)
