@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
-import numpy as np
 import optax
 from jax.typing import DTypeLike
 
 from cbopt._core import patterns
 from cbopt._core.leaves import Scalar
 from cbopt._core.matrices import Matrix, check_matrices
-from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.paths import PyTree
 from cbopt._core.trees import Mask
 from cbopt._core.validation import (
     DECAY,
@@ -139,7 +138,7 @@ def muon(
     dampening: Scalar = 0.0,
     eps: Scalar = 1e-7,
     scaling: Literal["original", "match_rms_adamw"] = "original",
-    layout: Literal["in_out", "out_in"] = "in_out",
+    layout: Literal["in_out", "out_in"] | None = None,
     stack_axes: int = 0,
     adamw_paths: patterns.Pattern | Sequence[patterns.Pattern] | None = None,
     adamw_learning_rate: optax.ScalarOrSchedule | None = None,
@@ -163,9 +162,9 @@ def muon(
         θ ← (1 − ηλ)θ − η·k·X
 
     With `matrices`, Muon takes the hidden ones, and AdamW takes embeddings, heads and all that is
-    no matrix. Without, it goes by shapes, and `init` warns of those that leave doubt: a parameter
-    of rank two or more is one matrix, its output axis against all the others. Either way, AdamW
-    takes the matrices with a side of length 1, and `adamw_paths`.
+    no matrix. Without, a parameter of rank two or more is one matrix, its output axis against all
+    the others, and `init` refuses a tree that shows this to be wrong or leaves doubt. Either way,
+    AdamW takes the matrices with a side of length 1, such as depthwise filters, and `adamw_paths`.
 
     Args:
         learning_rate: η, a number or a schedule.
@@ -178,7 +177,7 @@ def muon(
         scaling: "original" is k = √max(1, outputs / inputs). "match_rms_adamw" is
             k = 0.2·√max(inputs, outputs), which suits a learning rate tuned for AdamW.
         layout: "in_out" if the last axis is the output, as in flax. "out_in" if the first is, as
-            in Equinox and torch.
+            in Equinox and torch. With `adamw_paths` too, shapes alone decide.
         stack_axes: the number of leading axes that hold independent copies, as scanned layers do.
         adamw_paths: patterns, as in `by_path`, of further parameters for AdamW. Without
             `matrices`, None takes the embeddings: every path with "embed" in it, in any case.
@@ -220,7 +219,8 @@ def muon(
     check(POSITIVE, eps=eps, adamw_eps=adamw_eps)
     check_flag(nesterov=nesterov)
     check_choice(("original", "match_rms_adamw"), scaling=scaling)
-    check_choice(("in_out", "out_in"), layout=layout)
+    if layout is not None:
+        check_choice(("in_out", "out_in"), layout=layout)
     check_static_int(0, stack_axes=stack_axes)
     if not is_traced(ns_steps):
         ns_steps = ns_steps.item() if isinstance(ns_steps, jax.Array) else ns_steps
@@ -230,7 +230,7 @@ def muon(
     quintic = _named_coefficients(ns_coefficients)
     if matrices is not None:
         check_matrices(matrices)
-        if (layout, stack_axes) != ("in_out", 0):
+        if layout == "out_in" or stack_axes:
             raise ValueError(
                 "matrices says how each tensor is read, so layout and stack_axes would have no "
                 "effect. Leave them out."
@@ -244,9 +244,6 @@ def muon(
         is_matrix = may_be_matrix or routing.matrix(path, shape)
         return {"trace": shape} if is_matrix else {"mu": shape, "nu": shape}
 
-    def check_params(params: PyTree) -> None:
-        routing.check({path: np.shape(leaf) for path, leaf in leaves_by_path(params).items()})
-
     update_all = functools.partial(_update_all, routing, scaling, ns_steps, ns_precision)
     return optimizer(
         Rule(
@@ -254,7 +251,7 @@ def muon(
             slots,
             _coefficients,
             ADAM.update,
-            check_params=check_params,
+            check_params=routing.check,
             update_all=update_all,
         ),
         learning_rate=learning_rate,

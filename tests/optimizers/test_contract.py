@@ -18,6 +18,7 @@ def loss(params):
 
 CASES = {name: (make(0.01), {"unknown": 1}) for name, make in ALL.items()}
 CASES["by_path"] = (cbopt.by_path({"*": cbopt.adafactor(), "*bias": optax.adam(0.01)}), {})
+FOR_EQUINOX = CASES | {"muon": (cbopt.muon(0.01, layout="out_in"), {})}
 each_case = pytest.mark.parametrize(("tx", "extra"), CASES.values(), ids=CASES)
 
 
@@ -39,6 +40,6 @@ def test_nnx(tx, extra):
     contract.check_nnx(tx, nnx.Linear(4, 6, rngs=nnx.Rngs(0)), **extra)
 
 
-@each_case
+@pytest.mark.parametrize(("tx", "extra"), FOR_EQUINOX.values(), ids=FOR_EQUINOX)
 def test_equinox(tx, extra):
     contract.check_equinox(tx, eqx.nn.MLP(4, 2, 6, 0, key=jax.random.key(0)), **extra)

@@ -15,14 +15,12 @@ from cbopt import Matrix
 from tests.contract import assert_close, random_like
 from tests.optimizers.cases import run
 
-pytestmark = pytest.mark.filterwarnings("ignore:muon goes by shapes")
-
 SHAPES = {
     "scalar": (),
     "bias": (4,),
     "conv_bias": (4, 1, 1),
     "Embed": (9, 4),
-    "head": (4, 3),
+    "dense": (4, 3),
     "conv": (3, 3, 2, 4),
 }
 PARAMS = random_like({name: np.zeros(shape, np.float32) for name, shape in SHAPES.items()})
@@ -30,7 +28,7 @@ PARAMS = random_like({name: np.zeros(shape, np.float32) for name, shape in SHAPE
 
 @pytest.mark.parametrize(
     ("adamw_paths", "expected"),
-    [(None, {"head", "conv"}), ("head", {"Embed", "conv"}), ((), {"Embed", "head", "conv"})],
+    [(None, {"dense", "conv"}), ("dense", {"Embed", "conv"}), ((), {"Embed", "dense", "conv"})],
 )
 def test_routing(adamw_paths, expected):
     state = cbopt.muon(0.1, layout="out_in", adamw_paths=adamw_paths).init(PARAMS)
@@ -39,8 +37,8 @@ def test_routing(adamw_paths, expected):
 
 
 def test_a_pattern_that_matches_nothing_is_refused():
-    with pytest.raises(ValueError, match="'haed' matches no parameter"):
-        cbopt.muon(0.1, adamw_paths="haed").init(PARAMS)
+    with pytest.raises(ValueError, match="'dnese' matches no parameter"):
+        cbopt.muon(0.1, adamw_paths="dnese").init(PARAMS)
 
 
 def test_the_other_parameters_get_adamw():
@@ -123,27 +121,27 @@ def test_matrices_by_hand_in_any_order_of_axes():
 
 def test_other_coefficients():
     quintic = (1.875, -1.25, 0.375)
-    for step in first_steps(cbopt.muon(1.0, ns_coefficients=quintic), PARAMS["head"]):
-        np.testing.assert_allclose(step, newton_schulz(PARAMS["head"], *quintic), atol=1e-5)
+    for step in first_steps(cbopt.muon(1.0, ns_coefficients=quintic), PARAMS["dense"]):
+        np.testing.assert_allclose(step, newton_schulz(PARAMS["dense"], *quintic), atol=1e-5)
     for bad in [(1.0, 2.0), 3.0, (1.0, np.nan, 0.0)]:
         with pytest.raises(ValueError, match=r"ns_coefficients.* must be"):
             cbopt.muon(1.0, ns_coefficients=bad)
 
 
 def test_tree_map_params_sees_the_momentum_of_matrices():
-    tx = cbopt.muon(0.1, matrices={"head": Matrix(0, 1)})
+    tx = cbopt.muon(0.1, matrices={"dense": Matrix(0, 1)})
     state = optax.tree_map_params(tx, lambda x: x + 1, tx.init(PARAMS))
-    assert (state.trace["head"] == 1).all() and (state.mu["bias"] == 1).all()
+    assert (state.trace["dense"] == 1).all() and (state.mu["bias"] == 1).all()
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"matrices": {"haed": Matrix(0, 1)}}, "'haed', which is no parameter.*'head'"),
+        ({"matrices": {"dnese": Matrix(0, 1)}}, "'dnese', which is no parameter.*'dense'"),
         ({"matrices": {"conv": Matrix(0, 1)}}, "Name each of its axes once"),
-        ({"matrices": {"head": Matrix(0, 0)}}, "Name each of its axes once"),
-        ({"matrices": {"head": (0, 1)}}, "a dict from paths to cbopt.Matrix"),
-        ({"matrices": {"head": Matrix(0, 1)}, "stack_axes": 1}, "would have no effect"),
+        ({"matrices": {"dense": Matrix(0, 0)}}, "Name each of its axes once"),
+        ({"matrices": {"dense": (0, 1)}}, "a dict from paths to cbopt.Matrix"),
+        ({"matrices": {"dense": Matrix(0, 1)}, "stack_axes": 1}, "would have no effect"),
     ],
 )
 def test_bad_matrices(options, message):
@@ -152,13 +150,19 @@ def test_bad_matrices(options, message):
 
 
 @pytest.mark.parametrize(
-    ("path", "shape", "options", "doubt"),
+    ("path", "shape", "options", "problem"),
     [
-        ("query/kernel", (8, 2, 4), {}, "attention heads"),
-        ("query/bias", (2, 4), {}, "like a bias"),
-        ("lm_head/kernel", (4, 9), {}, "output layer"),
-        ("embedding", (9, 4), {"adamw_paths": "other"}, "replaces the default"),
-        ("dense/kernel", (4, 9), {"stack_axes": 1}, "may be one matrix"),
+        ("query/kernel", (8, 2, 4), {}, "may be a convolution, attention heads"),
+        ("query/bias", (2, 4), {}, "is a bias"),
+        ("lm_head/kernel", (4, 9), {}, "is an output layer"),
+        ("embedding", (9, 4), {"adamw_paths": "other"}, "is an embedding"),
+        ("wte", (9, 4), {"layout": "in_out"}, "is an embedding"),
+        ("dense/kernel", (4, 9), {"stack_axes": 1}, "is a Matrix"),
+        ("dense/weight", (4, 9), {}, "may have its outputs first"),
+        ("conv/kernel", (3, 3, 1, 9), {}, "may be a depthwise"),
+        ("dense/weight", (4, 9), {"layout": "out_in"}, None),
+        ("lm_head/kernel", (4, 9), {"adamw_paths": "lm_head/*"}, None),
+        ("lm_head/kernel", (4, 9), {"layout": "in_out", "adamw_paths": ()}, None),
         ("dense/kernel", (4, 9), {}, None),
         ("conv/kernel", (3, 3, 4, 9), {}, None),
         ("embedding", (9, 4), {}, None),
@@ -166,13 +170,12 @@ def test_bad_matrices(options, message):
         ("layers/kernel", (2, 4, 9), {"stack_axes": 1}, None),
     ],
 )
-def test_a_shape_that_leaves_doubt_gets_a_warning(path, shape, options, doubt):
+def test_a_shape_that_may_mislead_is_refused(path, shape, options, problem):
     tx, params = cbopt.muon(0.1, **options), {path: np.zeros(shape), "other": np.zeros(())}
-    if doubt is None:
-        with warnings.catch_warnings(action="error"):
-            jax.eval_shape(tx.init, params)
+    if problem is None:
+        assert jax.eval_shape(tx.init, params).count.shape == ()
     else:
-        with pytest.warns(UserWarning, match=f"{re.escape(f'{path} {shape}')}: .*{doubt}"):
+        with pytest.raises(ValueError, match=f"(?s){re.escape(repr(path))} {problem}.*matrices="):
             jax.eval_shape(tx.init, params)
 
 

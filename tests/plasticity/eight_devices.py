@@ -55,7 +55,7 @@ METHODS = {
     "plastic": cbopt.plastic(cbopt.chain(optax.clip(1.0), cbopt.adam(0.01)), UNITS, key=KEY),
     "soft": eager(cbopt.trac(cbopt.sgd(0.1)), UNITS, soft=4.0, utility="outgoing_gradient"),
     "spectrum": cbopt.snr(
-        cbopt.normalize_and_project(cbopt.regularize_spectrum(cbopt.sgd(0.1), key=KEY)),
+        cbopt.normalize_and_project(cbopt.regularize_spectrum(cbopt.sgd(0.1), key=KEY), mask=True),
         UNITS,
         key=KEY,
     ),

@@ -17,7 +17,7 @@ METHODS = {
     "reset_layers": lambda inner, _: cbopt.reset_layers(inner, key=KEY, every=2, keep=0.5),
     "snr": lambda inner, units: cbopt.snr(inner, units, key=KEY),
     "trac": lambda inner, _: cbopt.trac(inner),
-    "nap": lambda inner, _: cbopt.normalize_and_project(inner, every=2),
+    "nap": lambda inner, _: cbopt.normalize_and_project(inner, every=2, mask=True),
     "spectrum": lambda inner, _: cbopt.regularize_spectrum(inner, key=KEY, strength=0.01),
     "soft": lambda inner, units: eager(inner, units, soft=4.0, utility="outgoing_gradient"),
     "rewind": lambda inner, _: cbopt.rewind(inner),

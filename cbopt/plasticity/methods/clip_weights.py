@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from cbopt._core.matrices import Matrix, check_matrices, resolve_matrices
 from cbopt._core.paths import PyTree, leaves_by_path, nearest
+from cbopt._core.tree_reading import Doubt, Shown, read_tree, refuse_unread
 from cbopt._core.trees import Mask, is_trainable, selected
 from cbopt._core.validation import POSITIVE, check, check_choice, check_static_int, real
 from cbopt.plasticity.method import Method
@@ -35,28 +36,27 @@ def clip_weights(
     inner: optax.GradientTransformation,
     *,
     kappa: ArrayLike,
-    output_axis: int = -1,
+    output_axis: int | None = None,
     fan_in: Mapping[str, int] | None = None,
     mask: Mask | None = None,
     matrices: Mapping[str, Matrix] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """After each step of `inner`, clips the weights to ±kappa / √fan_in.
 
-    A tensor's fan-in is its size over the length of `output_axis`; above 1, it is a weight.
-    Any other tensor is a bias if a weight with as many outputs stands beside it
-    in the tree, and takes that weight's bound. The rest, such as norm scales, are not clipped.
+    A bias takes the bound of the weight beside it. Embeddings and norms are not clipped.
+    Without `matrices`, the weights and their fan-ins are read off the tree, by Equinox's layer
+    types and by names, and `init` refuses a tensor that leaves doubt.
 
     Args:
         inner: any optax optimizer. Its moments are left alone.
         kappa: the bound, in units of torch's and Equinox's initial range. He's uniform
             initialisation reaches √6 ≈ 2.4, He's normal one 3.2, and flax's default 2.3.
             It may be traced.
-        output_axis: -1 for flax's layout, 0 for Equinox's.
-        fan_in: fan-ins by path, for tensors that the rule above would misjudge: stacked layers,
-            attention projections, embeddings.
+        output_axis: -1 or 0, to read each weight as that axis against all its others.
+        fan_in: fan-ins by path. These tensors are clipped, whatever they are.
         mask: the parameters to act on, as for weight decay. The default is all.
         matrices: from `cbopt.find_matrices`. It says which tensors are weights, and their fan-ins,
-            in any layout. Embeddings are then not clipped.
+            in any layout.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp, optax
@@ -70,7 +70,7 @@ def clip_weights(
         Elsayed et al., Weight clipping for deep continual and reinforcement learning, RLC 2024.
     """
     check(POSITIVE, kappa=kappa)
-    check_choice((-1, 0), output_axis=output_axis)
+    check_choice((None, -1, 0), output_axis=output_axis)
     given = dict(fan_in or {})
     check_static_int(1, **{f"fan_in[{path!r}]": value for path, value in given.items()})
     if matrices is not None:
@@ -81,7 +81,7 @@ def clip_weights(
 @dataclasses.dataclass(frozen=True)
 class _ClipWeights(Method):
     kappa: ArrayLike
-    output_axis: int
+    output_axis: int | None
     given: Mapping[str, int]
     mask: Mask | None
     matrices: Mapping[str, Matrix] | None
@@ -96,7 +96,7 @@ class _ClipWeights(Method):
     def weights(self, step: Step, state: ClipWeightsState) -> tuple[Step, ClipWeightsState]:
         shapes = {p: step.shards[p].whole_shape for p, x in step.old.items() if is_trainable(x)}
         clipped = {}
-        for path, fan in self._fans(step.editable(self.mask), shapes).items():
+        for path, fan in self._fans(step.editable(self.mask), shapes, step.params).items():
             weight = step.weight(path)
             bound = jnp.asarray(self.kappa / math.sqrt(fan), weight.dtype)
             clipped[path] = jnp.clip(weight, -bound, bound)
@@ -106,29 +106,35 @@ class _ClipWeights(Method):
         shapes = {
             path: jnp.shape(x) for path, x in leaves_by_path(params).items() if is_trainable(x)
         }
-        fans = self._fans(selected(self.mask, params), shapes)
+        fans = self._fans(selected(self.mask, params), shapes, params)
         if not fans:
             raise ValueError(
-                "clip_weights found no weight matrix to clip. Check mask, or name the tensors in "
-                "fan_in."
+                "clip_weights found no weight matrix to clip, and leaves embeddings alone. Check "
+                "mask and matrices, or name the tensors in fan_in."
             )
         return fans.keys() - frozen, "move"
 
-    def _fans(self, paths: Collection[str], shapes: Shapes) -> dict[str, int]:
+    def _fans(self, paths: Collection[str], shapes: Shapes, params: PyTree) -> dict[str, int]:
         """The fan-in of each weight among `paths`, and for a bias that of its weight."""
         if unknown := [path for path in self.given if path not in shapes]:
             raise ValueError(
                 f"fan_in names {unknown[0]!r}, which is no parameter. The nearest paths are "
                 f"{nearest(unknown[0], shapes)}."
             )
-        layers = self._layers(shapes)
+        shown = read_tree(params)
+        own = self._layers(paths, shapes, shown)
+        outputs = {path: math.prod(shapes[path]) // fan for path, fan in own.items()}
+        layers = own | dict(self.given)
         fans = {}
         for path in paths:
-            folder, size = path.rpartition("/")[0], math.prod(shapes[path])
-            beside = {
-                f for p, (f, n) in layers.items() if p.rpartition("/")[0] == folder and n == size
-            }
-            candidates = {layers[path][0]} if path in layers else beside
+            candidates = {layers[path]} if path in layers else set()
+            if not candidates and _is_bias(path, shown):
+                candidates = {
+                    fan
+                    for other, fan in layers.items()
+                    if _folder(other) == _folder(path)
+                    and math.prod(shapes[path]) == outputs.get(other)
+                }
             if len(candidates) > 1:
                 raise ValueError(
                     f"{path!r} could be the bias of several weights with different fan-ins. Give "
@@ -138,16 +144,34 @@ class _ClipWeights(Method):
                 fans[path] = candidates.pop()
         return fans
 
-    def _layers(self, shapes: Shapes) -> dict[str, tuple[int, int]]:
-        """For each weight: its fan-in, and the size that its bias would have."""
-        outputs = {path: shape[self.output_axis] if shape else 0 for path, shape in shapes.items()}
-        if self.matrices is None:
-            fans = {
-                p: math.prod(shape) // outputs[p] for p, shape in shapes.items() if len(shape) > 1
-            }
-            fans = {path: fan for path, fan in fans.items() if fan > 1}
+    def _layers(
+        self, paths: Collection[str], shapes: Shapes, shown: Mapping[str, Shown]
+    ) -> dict[str, int]:
+        """The fan-in of each weight."""
+        if self.matrices is not None:
+            matrices = resolve_matrices(self.matrices, shapes)
         else:
-            found = resolve_matrices(self.matrices, shapes).items()
-            fans = {path: m.fans(shapes[path])[0] for path, m in found if m.role != "embedding"}
-            outputs |= {path: math.prod(shapes[path]) // fan for path, fan in fans.items()}
-        return {path: (fan, outputs[path]) for path, fan in (fans | dict(self.given)).items()}
+            matrices = {path: own.matrix for path, own in shown.items() if own.matrix}
+        layers = {path: m for path, m in matrices.items() if m.role != "embedding"}
+        fans = {path: matrix.fans(shapes[path])[0] for path, matrix in layers.items()}
+        if self.matrices is None and self.output_axis is not None:
+            fans = {p: math.prod(shapes[p]) // shapes[p][self.output_axis] for p in layers}
+        elif self.matrices is None:
+            problems = {
+                path: doubt.value
+                for path in paths
+                for doubt in shown[path].doubts
+                if doubt != Doubt.FILTERS and path not in self.given
+            }
+            refuse_unread(self.name, problems)
+        return fans
+
+
+def _folder(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _is_bias(path: str, shown: Mapping[str, Shown]) -> bool:
+    """Whether it is named as one, or is the second of a pair `(weight, bias)`."""
+    folder, slash, name = path.rpartition("/")
+    return shown[path].vector == "bias" or (name == "1" and f"{folder}{slash}2" not in shown)

@@ -53,15 +53,16 @@ def normalize_and_project(
     Args:
         inner: any optax optimizer. Its moments are left alone.
         every: steps between projections.
-        matrices: from `cbopt.find_matrices`, so that heads and embeddings are spared and the
-            layers of a stack are told apart. Without it, every tensor of rank two or more is one
-            matrix, and `mask` should leave out the output layer.
-        mask: the parameters to act on, as for weight decay. The default is all.
+        matrices: from `cbopt.find_matrices`. It says which layers are hidden, and tells the layers
+            of a stack apart. A tree does not show its output layer, so this or `mask` is needed.
+        mask: the parameters to act on, as for weight decay. Without `matrices`, it says which
+            layers are hidden.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp, optax
-        >>> tx, params = cbopt.normalize_and_project(optax.sgd(1.0)), jnp.array([[5.0, 0.0]])
-        >>> cbopt.step(tx, params, tx.init(params), jnp.array([[-1.0, -8.0]]))[0].tolist()
+        >>> params, grads = {"w": jnp.array([[5.0, 0.0]])}, {"w": jnp.array([[-1.0, -8.0]])}
+        >>> tx = cbopt.normalize_and_project(optax.sgd(1.0), matrices={"w": cbopt.Matrix(0, 1)})
+        >>> cbopt.step(tx, params, tx.init(params), grads)[0]["w"].tolist()
         [[3.0, 4.0]]
 
     Reference:
@@ -70,6 +71,12 @@ def normalize_and_project(
     check_count(1, every=every)
     if matrices is not None:
         check_matrices(matrices)
+    elif mask is None:
+        raise ValueError(
+            "normalize_and_project must spare the output layer, and parameters alone do not show "
+            "which that is. Pass matrices=cbopt.find_matrices(model_fn, params, x), or a mask "
+            "that marks the hidden layers."
+        )
     return wrap(inner, _Project(every, matrices, mask))
 
 
@@ -83,10 +90,12 @@ class _Project(Method):
     state_type = NormalizeAndProjectState
 
     def init(self, params: PyTree) -> NormalizeAndProjectState:
-        weights, hidden = selected(self.mask, params), self._hidden(params).items()
+        weights, hidden = selected(self.mask, params), self._hidden(params)
         if not hidden:
             raise ValueError(f"{self.name} found no hidden matrix. Check mask and matrices.")
-        norms = {state_key(path): _norm(weights[path], matrix) for path, matrix in hidden}
+        # Without `matrices`, the state goes by shapes and so does not depend on names.
+        kept = hidden if self.matrices else matrices_among(self.name, None, params, self.mask)
+        norms = {state_key(path): _norm(weights[path], matrix) for path, matrix in kept.items()}
         return NormalizeAndProjectState(jnp.zeros((), jnp.int32), norms, None)
 
     def weights(
@@ -106,7 +115,7 @@ class _Project(Method):
         return step.when(due, project, None)[0], state._replace(phase=phase)
 
     def _hidden(self, params: PyTree) -> dict[str, Matrix]:
-        found = matrices_among(self.matrices, params, self.mask)
+        found = matrices_among(self.name, self.matrices, params, self.mask)
         return {path: matrix for path, matrix in found.items() if matrix.role == "hidden"}
 
     def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:

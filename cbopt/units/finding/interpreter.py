@@ -12,13 +12,14 @@ from cbopt.units.finding import reasons, rules, weights
 from cbopt.units.finding.flow import Average, Flow, downstream, union
 from cbopt.units.finding.merging import merge
 from cbopt.units.finding.wiring import Role, Wiring
-from cbopt.units.program import grids, jaxprs
+from cbopt.units.program import grids, jaxprs, lookups
 from cbopt.units.program.grids import Grid
 
 # A carry that is a queue of states takes one step for each of them to fill.
 _STEPS_TO_SETTLE = 8
 _CARRIED = "is carried from step to step of a `scan`"
 _REPEATABLE = jaxprs.ELEMENTWISE | grids.REARRANGEMENTS | grids.CONCATENATIONS
+_KEEP_ONE_HOT = {*jaxprs.COPIES, *grids.REARRANGEMENTS, *lookups.LOOKUPS}
 
 
 def interpret(wiring: Wiring, body: jaxprs.Body, flows: Sequence[Flow]) -> list[Flow]:
@@ -39,6 +40,8 @@ def interpret(wiring: Wiring, body: jaxprs.Body, flows: Sequence[Flow]) -> list[
     for eqn in jaxpr.eqns:
         name, operands = jaxprs.name(eqn), [*map(read, eqn.invars)]
         results = _RULES.get(name, rules.opaque)(wiring, eqn, operands)
+        if name == "eq" or (name in _KEEP_ONE_HOT and operands[0].is_one_hot):
+            results = [dataclasses.replace(flow, is_one_hot=True) for flow in results]
         values = [flow.value for flow in operands]
         is_repeatable = name in _REPEATABLE and len(results) == 1 and None not in values
         for var, flow in zip(eqn.outvars, results, strict=True):

@@ -95,7 +95,7 @@ def _layer(wiring: Wiring, axes: Contraction, weight: Flow, data: Flow) -> Flow:
         wiring.note("channel", wires)
     for view in writers:
         wiring.claim("incoming", view, wires, routed=view.route is not None)
-        _record_use(wiring, axes, view)
+        _record_use(wiring, axes, view, data.is_one_hot and axes.windows is None)
     if paths:
         wiring.join(read, wires)
     for view in [] if paths else views + [first for first, _ in adapters]:
@@ -159,16 +159,19 @@ def _rank(wiring: Wiring, axes: Contraction, first: View, second: View, data: Fl
     return layer.source
 
 
-def _record_use(wiring: Wiring, axes: Contraction, view: View) -> None:
+def _record_use(wiring: Wiring, axes: Contraction, view: View, picks_rows: bool = False) -> None:
     def along(array_axes: Sequence[int]) -> frozenset[int]:
         indices = ((a, index) for a, index in enumerate(view.indices) if index is not None)
         return frozenset(a for a, index in indices if grids.varying(index) & set(array_axes))
 
     inputs, outputs = along([*axes.summed, *(axes.windows or ())]), along(axes.free)
+    # Depthwise filters are a stack. `vmap` makes groups too, but of whole layers.
+    if axes.is_depthwise and (len(outputs) == 1 or axes.groups == axes.weight_shape[axes.free[0]]):
+        outputs = frozenset()
     if view.product is not None:  # An adapter's factor has the rank on its other side.
         rank = frozenset({view.open_axis or 0})
         inputs, outputs = inputs or rank, outputs or rank
-    wiring.uses.setdefault(view.path, []).append(Use(inputs, outputs))
+    wiring.uses.setdefault(view.path, []).append(Use(inputs, outputs, picks_rows))
 
 
 def _read(wiring: Wiring, axes: Contraction, weight: Flow, data: Flow) -> Grid | None:

@@ -13,15 +13,18 @@ from cbopt.units.finding.report import in_reading_order
 from cbopt.units.finding.survey import survey, unread
 from cbopt.units.finding.wiring import Use
 
+_Role = Literal["embedding", "head", "hidden"]
+
 
 def find_matrices(
     fn: Callable[..., Any], params: PyTree, /, *args: Any, **kwargs: Any
 ) -> dict[str, Matrix]:
     """Finds how a model uses each weight: its input, output and stack axes, and its role.
 
-    A weight whose features no other layer reads is a "head", and one whose rows are looked up is
-    an "embedding", even if it is the head too. Biases and scales are not in the result, whatever
-    their rank. A weight that is used in a way that is not understood gets a warning.
+    A weight whose features no other layer reads is a "head". One whose rows are looked up, or
+    picked by one-hot rows, is an "embedding", even if it is the head too. A depthwise convolution
+    is a stack of filters. Biases and scales are not in the result, whatever their rank. Nor is a
+    weight that is used in a way that is not understood, and a warning names it.
 
     Args:
         fn: the model or the loss, as for `find_units`. It is traced, not run.
@@ -51,7 +54,9 @@ def find_matrices(
     outputs -= {p for c in candidates if c.hidden or c.reason in _INNER for p in c.paths}
     matrices, unknown = {}, unread(wiring)
     for path, uses in wiring.uses.items():
-        role: Literal["head", "hidden"] = "head" if path in outputs else "hidden"
+        role: _Role = "head" if path in outputs else "hidden"
+        if any(use.picks_rows for use in uses):
+            uses, role = [use for use in uses if use.picks_rows], "embedding"
         if matrix := _matrix(wiring.shapes[path], uses[0], stacks[path], role):
             matrices[path] = matrix
         elif sum(n > 1 for n in wiring.shapes[path]) > 1:
@@ -91,9 +96,7 @@ def _stacks(groups: Mapping[str, Units]) -> dict[str, set[int]]:
     return stacks
 
 
-def _matrix(
-    shape: tuple[int, ...], use: Use, stack: Collection[int], role: Literal["head", "hidden"]
-) -> Matrix | None:
+def _matrix(shape: tuple[int, ...], use: Use, stack: Collection[int], role: _Role) -> Matrix | None:
     """None if one axis of the tensor holds both inputs and outputs, as in a flat vector."""
     if use.inputs & use.outputs or len(shape) < 2:
         return None

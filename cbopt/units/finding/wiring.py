@@ -77,10 +77,14 @@ class Claim:
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """The axes of a parameter that one layer sums over, and those that it computes."""
+    """The axes of a parameter that one layer sums over, and those that it computes.
+
+    It `picks_rows` if its data is one-hot, which makes the product a lookup.
+    """
 
     inputs: frozenset[int]
     outputs: frozenset[int]
+    picks_rows: bool = False
 
 
 class Wiring:
