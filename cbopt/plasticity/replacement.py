@@ -118,15 +118,22 @@ class Replacement(Method):
 
     def gradient(self, step: Step, state: UnitResetState) -> tuple[Tensors, UnitResetState]:
         # Before any method replaces one, so that afterwards age 0 means "replaced in this step".
-        aged = {n: g._replace(age=optax.safe_increment(g.age)) for n, g in state.groups.items()}
+        groups = self._groups(step, state)
+        training, aged = _training(groups, step), dict(state.groups)
+        for name in groups:
+            age = aged[name].age
+            age = optax.safe_increment(age) if name in training else jnp.maximum(age, 1)
+            aged[name] = aged[name]._replace(age=age)
         return {}, state._replace(groups=aged)
 
     def weights(self, step: Step, state: UnitResetState) -> tuple[Step, UnitResetState]:
         groups = self._groups(step, state)
         if not groups:
             return step, state
-        _check_trained(groups, step.results.keys(), step.frozen)
+        _check_trained(groups, step.frozen)
         fresh.check_sources(fresh.drawn_spans(groups), state.fresh, copies=self.fresh is not None)
+        if not (groups := _training(groups, step)):
+            return step, state
         if directions := rehearsal.current():
             directions.groups.update(groups)
         state, rated = self._rate(step, state, groups)
@@ -148,7 +155,7 @@ class Replacement(Method):
 
     def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
         groups = bind(self.networks, params)
-        _check_trained(groups, leaves_by_path(params).keys(), frozen)
+        _check_trained(groups, frozen)
         return _paths(groups), self.moments
 
     def _group_names(self) -> set[str]:
@@ -304,14 +311,19 @@ def _paths(groups: Groups) -> list[str]:
     return list(dict.fromkeys(span.path for group in groups.values() for span in group.spans))
 
 
-def _check_trained(groups: Groups, with_gradient: Collection[str], frozen: Collection[str]) -> None:
+def _training(groups: Groups, step: Step) -> dict[str, Group]:
+    """A group sits out a step in which one of its tensors has no gradient, and so must not move."""
+    return {n: g for n, g in groups.items() if all(span.path in step.grads for span in g.spans)}
+
+
+def _check_trained(groups: Groups, frozen: Collection[str]) -> None:
     for group in groups.values():
         for path in (span.path for span in group.spans):
-            if path in frozen or path not in with_gradient:
-                cause = "the optimizer freezes it" if path in frozen else "its gradient is None"
+            if path in frozen:
                 raise ValueError(
-                    f"Group {group.name!r} resets {path!r}, but {cause}, so it could never learn "
-                    f"again. Train that tensor, or drop the group: units.without({group.name!r})."
+                    f"Group {group.name!r} resets {path!r}, but the optimizer freezes it, so it "
+                    "could never learn again. Train that tensor, or drop the group: "
+                    f"units.without({group.name!r})."
                 )
 
 

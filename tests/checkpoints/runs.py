@@ -45,6 +45,7 @@ RUNS = {
     "lbfgs": cbopt.lbfgs(),
     "by_path": cbopt.by_path({"*": ADAM, "*/bias": cbopt.sgd(0.01, 0.9)}),
     **{name: build(ADAM, UNITS) for name, build in METHODS.items()},
+    "continual_backprop": eager(ADAM, UNITS, replacement_rate=0.25, utility="contribution"),
     "tracked": eager(
         ADAM, UNITS, utility="adaptable_contribution", track_weights=True, fresh=PARAMS
     ),

@@ -64,13 +64,14 @@ def test_snr_replaces_units_whose_silence_is_improbable(route):
     silence, gap, total = [0] * 6, [None] * 6, 0
     for _ in range(300):
         fires = rng.uniform(size=6) < [0.0, 0.05, 0.1, 0.3, 0.6, 1.0]
-        run = step(*run, PARAMS, activations={"h0": np.float32([fires, np.zeros(6)])})
+        run = step(*run, PARAMS, activations={"h0": np.float32([fires, *np.zeros((11, 6))])})
         for unit in range(6):
             if fires[unit] and silence[unit]:
                 gap[unit] = 0.9 * (gap[unit] or silence[unit]) + 0.1 * silence[unit]
             silence[unit] = 0 if fires[unit] else silence[unit] + 1
-            a, mean = silence[unit], gap[unit] or 1000
-            is_reset = a > 6 and (1 - 1 / mean) ** (a - 1) <= 0.2
+            a, mean = silence[unit], gap[unit]
+            chance = (1 - 1 / mean) ** max(a - 1, 0) if mean else np.exp(-12 * a / 8000)
+            is_reset = a > 6 and 12 * a > 100 and chance <= 0.2
             assert resets(run[1])["h0"][unit] == is_reset
             if is_reset:
                 silence[unit], gap[unit], total = 0, None, total + 1

@@ -22,7 +22,8 @@ from cbopt.plasticity.selection import measuring, utilities
 from cbopt.plasticity.selection.binding import Networks, candidates
 from cbopt.plasticity.selection.budgets import LeastUseful, Rates, check_rates
 from cbopt.plasticity.selection.records import GroupState
-from cbopt.plasticity.selection.tracking import Tracker, relative
+from cbopt.plasticity.selection.tracking import Tracker
+from cbopt.plasticity.selection.typical import relative
 from cbopt.plasticity.spans import entry_mask
 from cbopt.plasticity.step import Step
 from cbopt.units.layout import Group
@@ -36,7 +37,7 @@ def continual_backprop(
     replacement_rate: Rates = 1e-4,
     maturity_steps: ArrayLike = 100,
     utility_decay: ArrayLike = 0.99,
-    utility: str | Callable[..., jax.Array] = "contribution",
+    utility: str | Callable[..., jax.Array] = "variation",
     replace_every: int = 1,
     sample_every: int = 1,
     track_weights: bool = False,
@@ -69,12 +70,15 @@ def continual_backprop(
         key: the random key for fresh weights. Only `init` reads it.
         replacement_rate: the share of mature units replaced per step: a number, a schedule, or a
             mapping to either from groups' names, kinds such as `"head"`, or patterns such as `"*"`.
-            A name wins, and otherwise the last match. It may be traced.
+            A name wins, and otherwise the last match. It may be traced. A head or an expert
+            goes only if its utility is under a tenth of its group's mean, unless the mapping has
+            an entry for its name or kind.
         maturity_steps: the age from which a unit may be replaced. It may be traced.
         utility_decay: the decay of the running averages, per reading. It may be traced.
-        utility: `"contribution"` is mean |activation| × Σ|outgoing weights|. `"gradient"` and
-            `"outgoing_gradient"` need no activations.
-            The others are `"zero_contribution"`, `"adaptable_contribution"`,
+        utility: `"variation"` is the activation's deviation × Σ|outgoing weights|, which is near
+            zero for a dead unit and for a saturated one. `"gradient"` and `"outgoing_gradient"`
+            need no activations. The others are `"contribution"`, which is the paper's,
+            `"zero_contribution"`, `"adaptable_contribution"`,
             `"feature_by_input"`, `"weight"`, `"adaptation"`, `"activation"`, `"random"` and
             `"centered"`, which scores every non-negative unit zero. A function names the
             signals it reads as its arguments: `lambda magnitude, outgoing: magnitude * outgoing`.
@@ -88,11 +92,12 @@ def continual_backprop(
             second moments with the mean over the group's other units. `"zero"` gives both their
             initial value, and `"keep"` leaves both.
         fresh: a parameter tree to copy fresh weights from. By default they are drawn uniformly
-            with each tensor's mean and variance at `init`. `Axis(init=)` overrides either.
+            with each tensor's mean and variance at `init`, or with variance 1 / fan-in if it was
+            far larger than that, as trained weights are. `Axis(init=)` overrides either.
         max_replacements: the most replacements in one round, for each group and each copy in a
             stack. The excess lapses.
         initial: an initial parameter tree, or an initializer for the incoming weights, that gives
-            fresh weights their mean and variance. Pass it when `init` gets pretrained weights.
+            fresh weights their mean and variance.
         soft: if given, no unit is replaced outright. In each round a mature unit moves the share
             rate × `replace_every` × min(1, 2·sigmoid(soft·(1 − u))) of the way to a reset, where
             u is its utility over its group's mean. Biases and moments stay. CCBP, in
@@ -127,13 +132,18 @@ def continual_backprop(
         if max_replacements is not None:
             raise ValueError("Soft resets replace no unit outright: leave max_replacements out.")
         build = functools.partial(_SoftResets, sharpness=real(soft))
+    formula = utilities.parse(utility)
     budget = (LeastUseful if soft is None else _EveryRound)(
-        replacement_rate, maturity_steps, replace_every, max_replacements
+        replacement_rate,
+        maturity_steps,
+        replace_every,
+        max_replacements,
+        spares_large="noise" not in formula.signals,  # a random number says nothing of use
     )
     method = build(
         label="continual_backprop",
         networks=networks,
-        rater=Tracker(utilities.parse(utility), utility_decay, track_weights, bias_correction),
+        rater=Tracker(formula, utility_decay, track_weights, bias_correction, soft is not None),
         chooser=budget,
         key=key,
         replace_every=replace_every,
@@ -195,6 +205,8 @@ class _SoftResets(Replacement):
         record = state.groups[group.name]
         signals = self.rater.refresh(record.signals, measuring.of_step(group, step, seed))
         score, known = relative(self.rater.utility_of(signals), self.rater.is_known(signals))
+        if not self.rater.needs_activations:  # A group with no gradient at all is out of use.
+            known &= (score != 0).any(-1, keepdims=True)
         most = jnp.minimum(self.chooser.rate_at(group, state.count) * self.replace_every, 1)
         share = most * jnp.minimum(1, 2 * jax.nn.sigmoid(self.sharpness * (1 - score)))
         return jnp.where(known & self.chooser.mature(record), share, 0)

@@ -30,7 +30,7 @@ def plastic(
         inner: any optax optimizer.
         units: the groups of units, as for `continual_backprop`.
         key: the random key for fresh weights.
-        initial: as in `continual_backprop`. Pass it when `init` gets pretrained weights.
+        initial: as in `continual_backprop`.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax

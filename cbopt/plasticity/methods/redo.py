@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from cbopt._core.paths import PyTree
-from cbopt._core.validation import DECAY, check, real
+from cbopt._core.validation import DECAY, check, check_flag, real
 from cbopt.plasticity.moments.slots import Moments
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.replacement import Replacement
@@ -16,7 +17,8 @@ from cbopt.plasticity.reset.fresh import Initial
 from cbopt.plasticity.selection import utilities
 from cbopt.plasticity.selection.binding import Networks, candidates
 from cbopt.plasticity.selection.records import Chooser, GroupState
-from cbopt.plasticity.selection.tracking import Tracker, relative
+from cbopt.plasticity.selection.tracking import Tracker
+from cbopt.plasticity.selection.typical import relative
 from cbopt.units.layout import Group
 
 
@@ -33,10 +35,11 @@ def redo(
     fresh: PyTree | None = None,
     initial: Initial | None = None,
     sample_every: int = 1,
+    robust: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Recycles dormant units.
 
-    Every `replace_every` steps, each unit i with uᵢ / (meanₖ uₖ + 1e-9) ≤ `threshold` is replaced,
+    Every `replace_every` steps, each unit i with uᵢ / meanₖ uₖ ≤ `threshold` is replaced,
     where u is the utility. It takes `activations=` and resets units as `continual_backprop` does.
 
     Args:
@@ -54,6 +57,9 @@ def redo(
         fresh: as in `continual_backprop`.
         initial: as in `continual_backprop`.
         sample_every: steps between readings of the utility.
+        robust: whether the mean leaves out a few units that are ten times all the rest, a wild
+            batch leaves the units' standing as it was, and a group that gets no gradient at all is
+            spared by utilities from gradients. False is the paper's rule.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -69,11 +75,13 @@ def redo(
         Sokar et al., The dormant neuron phenomenon in deep reinforcement learning, ICML 2023.
     """
     check(DECAY, threshold=threshold, utility_decay=utility_decay)
+    check_flag(robust=robust)
+    rater = Tracker(utilities.parse(utility), utility_decay, False, True, damps_spikes=robust)
     method = Replacement(
         label="redo",
         networks=candidates(units),
-        rater=Tracker(utilities.parse(utility), utility_decay, False, bias_correction=True),
-        chooser=_Dormant(real(threshold)),
+        rater=rater,
+        chooser=_Dormant(real(threshold), robust, spares_idle=not rater.needs_activations),
         key=key,
         replace_every=replace_every,
         sample_every=sample_every,
@@ -87,9 +95,17 @@ def redo(
 @dataclasses.dataclass(frozen=True)
 class _Dormant(Chooser):
     threshold: ArrayLike
+    robust: bool = True
+    spares_idle: bool = True
 
     def choose(
         self, group: Group, record: GroupState, known: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
         score, known = relative(record.utility, known)
+        if not self.robust:
+            score = record.utility / (
+                jnp.mean(record.utility, -1, keepdims=True, where=known) + 1e-9
+            )
+        elif self.spares_idle:  # It may be another task's head, or frozen by stop_gradient.
+            known &= (record.utility != 0).any(-1, keepdims=True)
         return record, known & (score <= self.threshold)

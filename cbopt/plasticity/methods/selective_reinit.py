@@ -2,22 +2,33 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from cbopt._core import trees
 from cbopt._core.meshes import replicated
-from cbopt._core.paths import PyTree
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.trees import Mask, selected
-from cbopt._core.validation import DECAY, FRACTION, check, check_choice, check_count, real
+from cbopt._core.validation import (
+    DECAY,
+    FRACTION,
+    check,
+    check_choice,
+    check_count,
+    check_flag,
+    real,
+)
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset import fresh, noise
-from cbopt.plasticity.step import Step
+from cbopt.plasticity.selection import idle
+from cbopt.plasticity.selection.typical import ceiling
+from cbopt.plasticity.step import Step, Tensors
 
 
 class SelectiveReinitState(NamedTuple):
@@ -28,12 +39,15 @@ class SelectiveReinitState(NamedTuple):
         seed: the random stream, as two uint32 words.
         fresh: by path, each tensor's initial mean and deviation.
         inner_state: the inner optimizer's state.
+        peaks: each weight's largest |gradient| since the last round, as a share of its tensor's
+            mean in that step. It is `None` where the utility does not read it.
     """
 
     phase: jax.Array
     seed: jax.Array
     fresh: dict[str, fresh.Spread]
     inner_state: optax.OptState
+    peaks: PyTree
 
 
 def selective_reinit(
@@ -46,6 +60,7 @@ def selective_reinit(
     utility: Literal["gradient", "magnitude"] = "gradient",
     moments: Moments = "typical",
     mask: Mask | None = None,
+    robust: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """After every `every`-th step of `inner`, redraws the least useful weights of each tensor.
 
@@ -63,13 +78,17 @@ def selective_reinit(
         moments: as in `continual_backprop`; typical is the mean over the tensor's other weights.
             The authors' code is `"keep"`.
         mask: the parameters to act on, as for weight decay. The default is all.
+        robust: whether a weight is judged by its largest gradient since the last round, which
+            takes two bytes a weight, and the mean leaves out odd values. A weight that got no
+            gradient is then redrawn only if it is a dead unit's, so that embeddings and idle heads
+            are kept. False is the authors' rule, on one batch.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> key = jax.random.key(0)
         >>> tx = cbopt.selective_reinit(optax.sgd(0.0), key=key, threshold=0.1, every=1)
         >>> state = tx.init(jnp.ones(3))
-        >>> params, _ = cbopt.step(tx, jnp.full(3, 5.0), state, jnp.array([1.0, 0.0, 1.0]))
+        >>> params, _ = cbopt.step(tx, jnp.full(3, 5.0), state, jnp.array([1.0, 0.01, 1.0]))
         >>> params.tolist()
         [5.0, 1.0, 5.0]
 
@@ -87,7 +106,9 @@ def selective_reinit(
     else:
         check(FRACTION, fraction=fraction)
     check_choice(("gradient", "magnitude"), utility=utility)
-    return wrap(inner, _SelectiveReinit(key, threshold, fraction, every, utility, moments, mask))
+    check_flag(robust=robust)
+    method = _SelectiveReinit(key, threshold, fraction, every, utility, moments, mask, robust)
+    return wrap(inner, method)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +120,7 @@ class _SelectiveReinit(Method):
     utility: str
     moments: Moments
     mask: Mask | None
+    robust: bool
 
     name = "selective_reinit"
     state_type = SelectiveReinitState
@@ -108,36 +130,71 @@ class _SelectiveReinit(Method):
         weights = selected(self.mask, params).items()
         spreads = {fresh.state_key(path): fresh.measure(weight) for path, weight in weights}
         phase = jnp.zeros((), jnp.int32)
-        return SelectiveReinitState(phase, noise.seed_from(self.key), spreads, None)
+        zeros = {path: jnp.zeros_like(weight, jnp.bfloat16) for path, weight in weights}
+        peaks = trees.mirror(params, zeros) if self._keeps_peaks else None
+        return SelectiveReinitState(phase, noise.seed_from(self.key), spreads, None, peaks)
 
     def weights(self, step: Step, state: SelectiveReinitState) -> tuple[Step, SelectiveReinitState]:
+        if (state.peaks is not None) != self._keeps_peaks:
+            raise ValueError(
+                "This state was made with another utility or robust. Carry it over with "
+                "cbopt.adopt_state(tx, params, state)."
+            )
         phase, due = step.tick(state.phase, self.every)
-        paths = step.editable(self.mask)
+        paths, stored = step.editable(self.mask), leaves_by_path(state.peaks)
+        peaks = {p: _raised(stored[p], step.grads[p]) for p in paths if self._keeps_peaks}
 
-        def redraw(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
-            next_seed, *seeds = noise.split(seed, 1 + len(paths))
-            values = {}
+        def redraw(step: Step, own: tuple[jax.Array, Tensors]) -> tuple[Step, Any]:
+            (next_seed, *seeds), peaks = noise.split(own[0], 1 + len(paths)), own[1]
+            dead, values = idle.of_dead_units({path: x > 0 for path, x in peaks.items()}), {}
             for path, path_seed in zip(paths, seeds, strict=True):
                 rounding_seed, draw_seed = noise.split(path_seed, 2)
                 weight, spread = step.weight(path), state.fresh[fresh.state_key(path)]
-                chosen = self._least_useful(weight, step.grads[path], rounding_seed)
+                score = jnp.abs(weight.astype(jnp.float32))
+                if self.utility == "gradient":
+                    score *= jnp.abs(peaks.get(path, step.grads[path]).astype(jnp.float32))
+                rated = (peaks[path] > 0) | dead[path] if peaks else jnp.ones_like(weight, bool)
+                chosen = self._least_useful(score, rated, rounding_seed)
                 values[path] = chosen, fresh.draw_like(spread, draw_seed, weight)
-            return step.reset(values, self.moments), next_seed
+            return step.reset(values, self.moments), (next_seed, optax.tree.zeros_like(peaks))
 
-        step, seed = step.when(due, redraw, state.seed)
-        return step, state._replace(phase=phase, seed=seed)
+        step, (seed, peaks) = step.when(due, redraw, (state.seed, peaks))
+        return step, state._replace(
+            phase=phase, seed=seed, peaks=replace_leaves(state.peaks, peaks)
+        )
 
-    def _least_useful(self, weight: jax.Array, grad: jax.Array, seed: jax.Array) -> jax.Array:
-        score = jnp.abs(weight.astype(jnp.float32))
-        if self.utility == "gradient":
-            score *= jnp.abs(grad.astype(jnp.float32))
+    @property
+    def _keeps_peaks(self) -> bool:
+        return self.robust and self.utility == "gradient"
+
+    def _least_useful(self, score: jax.Array, rated: jax.Array, seed: jax.Array) -> jax.Array:
         if self.fraction is None:
-            # Beside a score that has overflowed, all the others would look useless.
-            return score <= real(self.threshold) * score.mean(where=~jnp.isinf(score))
+            # Beside a score that is odd or has overflowed, all the others would look useless.
+            usual = rated & ~jnp.isinf(score)
+            if self.robust:
+                usual &= ~(score > _ceiling(jnp.where(usual, score, 0)))
+            return rated & (score <= real(self.threshold) * score.mean(where=usual))
         chance = jax.random.uniform(noise.as_key(seed), dtype=jnp.float32)
-        count = jnp.floor(real(self.fraction) * score.size + chance)
-        rank = jnp.argsort(jnp.argsort(replicated(score).ravel())).reshape(score.shape)
-        return (rank.astype(jnp.float32) < count) & jnp.isfinite(score).all()
+        count = jnp.floor(real(self.fraction) * rated.sum(dtype=jnp.float32) + chance)
+        order = jnp.argsort(replicated(jnp.where(rated, score, jnp.inf)).ravel())
+        rank = jnp.argsort(order).reshape(score.shape)
+        return rated & (rank.astype(jnp.float32) < count) & jnp.isfinite(score).all()
 
     def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
         return selected(self.mask, params).keys() - frozen, self.moments
+
+
+def _raised(peak: jax.Array, grad: jax.Array) -> jax.Array:
+    """As shares of the mean, so that neither a wild batch nor the loss's scale counts."""
+    size = jnp.abs(jax.lax.stop_gradient(grad).astype(jnp.float32))
+    share = size / size.mean()
+    return jnp.maximum(peak, jnp.where(jnp.isfinite(share), share, 0).astype(peak.dtype))
+
+
+def _ceiling(score: jax.Array) -> jax.Array:
+    """From the largest score of each row and of each column, which gathers no tensor."""
+    bound, axes = jnp.float32(jnp.inf), set(range(score.ndim))
+    for axis in axes:
+        own = ceiling(replicated(score.max(tuple(axes - {axis}))))[0]
+        bound = jnp.where(own > 0, jnp.minimum(bound, own), bound)
+    return bound

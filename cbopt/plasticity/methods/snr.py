@@ -18,8 +18,10 @@ from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Sig
 from cbopt.units.layout import Group
 from cbopt.units.stats import ActivationStats
 
-_FIRST_GAP = 1000.0
-_LEAST_SILENCE = 6  # Without it, a unit that nearly always fires would go after two silent steps.
+_FIRST_GAP = 8000.0  # examples. At the default threshold that is the authors' first wait of 20,000.
+_LEAST_EXAMPLES = 100
+_LEAST_STEPS = 6  # Without it, a unit that nearly always fires would go after two silent steps.
+_SIGNALS = ("examples", "gap", "silence")
 
 
 def snr(
@@ -35,10 +37,12 @@ def snr(
     """Replaces a unit when its present silence is unlikely, given its own earlier silences.
 
     A unit is silent in a step if it is zero on the whole batch, so this needs an activation such
-    as ReLU. With a its silent steps in a row, and μ the mean length of its earlier silences::
+    as ReLU. With a its silent steps in a row, n the examples in them, and μ the mean length of its
+    earlier silences::
 
-        when a silence ends:  μ ← 0.9μ + 0.1a   (μ is 1,000 before the first, and then its length)
-        replace the unit if a > 6 and (1 − 1/μ)^(a − 1) ≤ threshold
+        when a silence ends:  μ ← 0.9μ + 0.1a   (the first sets μ to its length)
+        p = (1 − 1/μ)^(a − 1), or exp(−n / 8,000) in the first silence
+        replace the unit if n > 100, a > 6 and p ≤ threshold
 
     It takes `activations=` and resets units as `continual_backprop` does. `report` gives that
     probability as the utility.
@@ -60,7 +64,7 @@ def snr(
         >>> step = jax.jit(lambda p, s, h: cbopt.step(tx, p, s, p, activations={"hidden": h}))
         >>> state = tx.init(params)
         >>> for second in [0.0, 1.0] + [0.0] * 7:
-        ...     params, state = step(params, state, jnp.array([[1.0, second]]))
+        ...     params, state = step(params, state, jnp.array([[1.0, second]] * 16))
         >>> params["w2"].ravel().tolist()
         [1.0, 0.0]
 
@@ -83,16 +87,19 @@ def snr(
 
 
 class _Silences:
-    """`silence` is the present one's length, and `gap` the mean of the earlier ones, or 0."""
+    """`silence` is the present one's length in steps, and `examples` its length in examples.
+
+    `gap` is the mean length in steps of the earlier ones, or 0.
+    """
 
     reads_tensors = False
     needs_activations = True
 
     def init(self, shape: tuple[int, ...], measure: Measure) -> Signals:
-        return {name: jnp.zeros(shape, jnp.float32) for name in ("gap", "silence")}
+        return {name: jnp.zeros(shape, jnp.float32) for name in _SIGNALS}
 
     def check(self, signals: Signals) -> None:
-        if set(signals) != {"gap", "silence"}:
+        if set(signals) != set(_SIGNALS):
             raise ValueError(
                 "This is another method's state, not snr's. Start from "
                 "tx.init(params)._replace(inner_state=state.inner_state)."
@@ -108,8 +115,9 @@ class _Silences:
         return True
 
     def utility_of(self, signals: Signals) -> jax.Array:
-        gap = jnp.where(signals["gap"] > 0, signals["gap"], _FIRST_GAP)
-        return jnp.maximum(1 - 1 / gap, 0) ** jnp.maximum(signals["silence"] - 1, 0)
+        gap = jnp.maximum(signals["gap"], 1)
+        by_history = (1 - 1 / gap) ** jnp.maximum(signals["silence"] - 1, 0)
+        return jnp.where(signals["gap"] > 0, by_history, jnp.exp(-signals["examples"] / _FIRST_GAP))
 
     def read(
         self,
@@ -120,10 +128,11 @@ class _Silences:
         existed: jax.Array,
     ) -> Signals:
         assert stats is not None
-        gap, silence = signals["gap"], signals["silence"]
+        examples, gap, silence = (signals[name] for name in _SIGNALS)
         counts, fired = existed & (stats.count > 0), stats.active > 0
         mean = jnp.where(gap > 0, 0.9 * gap + 0.1 * silence, silence)
         return {
+            "examples": jnp.where(counts, jnp.where(fired, 0, examples + stats.count), examples),
             "gap": jnp.where(counts & fired & (silence > 0), mean, gap),
             "silence": jnp.where(counts, jnp.where(fired, 0, silence + 1), silence),
         }
@@ -141,5 +150,6 @@ class _Unlikely(Chooser):
     def choose(
         self, group: Group, record: GroupState, known: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
-        is_long = record.signals["silence"] > _LEAST_SILENCE
+        signals = record.signals
+        is_long = (signals["silence"] > _LEAST_STEPS) & (signals["examples"] > _LEAST_EXAMPLES)
         return record, known & is_long & (record.utility <= self.threshold)

@@ -56,9 +56,8 @@ def trac(
     since those steps are too small for float32 weights to remember. Where another method resets
     a weight, the fresh value becomes its θ₀.
 
-    Warning:
-        If S ever falls below zero, the rule puts the weights at θ₀. Then Δ and h are zero, and they
-        stay there. Watch `scale` in the state, and start again if it is negative.
+    If S falls to zero the weights are at θ₀, where Δ and h are zero, and the authors' rule stays
+    there for good. Here v and σ then start again. Until that point the two are the same.
 
     Args:
         inner: any optax optimizer.
@@ -101,8 +100,9 @@ class _TRAC(Method):
         products = (jnp.sum(step.grads[path].astype(x.dtype) * x) for path, x in deltas.items())
         h = sum((product.astype(jnp.float32) for product in products), jnp.float32(0))
         h = jnp.where(jnp.isfinite(h**2), h, 0)  # One overflow would end the tuning for good.
-        variance = state.variance * _DISCOUNTS**2 + h**2
-        gain = state.gain * _DISCOUNTS - h
+        is_home = state.scale <= 0
+        variance = jnp.where(is_home, 0, state.variance) * _DISCOUNTS**2 + h**2
+        gain = jnp.where(is_home, _EPS, state.gain) * _DISCOUNTS - h
         scale = _EPS / _ERFI_OF_ROOT_HALF * _erfi(gain / (jnp.sqrt(2 * variance) + _EPS)).sum()
         directions = {path: x + updates[path].astype(x.dtype) for path, x in deltas.items()}
         for path, direction in directions.items():

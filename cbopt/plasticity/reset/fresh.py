@@ -16,6 +16,7 @@ from cbopt.plasticity.shards import Shard, put
 from cbopt.units.layout import Group, Span
 
 Initial = PyTree | jax.nn.initializers.Initializer
+_MOST_GAIN = 2.0  # He's initializer has √2, and the others less.
 
 
 class Spread(NamedTuple):
@@ -96,8 +97,34 @@ def remember(
                 weight = _initialised(span, initial, noise.as_key(seed), weight.dtype)  # type: ignore[arg-type]
             elif initial is not None and not is_initializer:
                 weight = counterpart(scales, "initial", span.path, span.shape)
-            sources[state_key(span.path)] = measure(weight, span.stack)
+            spread = measure(weight, span.stack)
+            if weight is weights[span.path] and (initial is None or is_initializer):
+                spread = _untrained(spread, span, group, weights)
+            sources[state_key(span.path)] = spread
     return sources
+
+
+def _untrained(spread: Spread, span: Span, group: Group, weights: Mapping[str, Any]) -> Spread:
+    """The usual start in place of `spread`, if the weights are larger than initializers make them.
+
+    `init` may have got trained weights. A unit drawn like those would be born dead or saturated.
+    """
+    if span.multiplies:
+        return spread
+    is_incoming = span in group.incoming
+    judged = span if is_incoming else group.incoming[0]
+    mean, std = spread if is_incoming else measure(weights[judged.path], judged.stack)
+    # Training leaves the mean near zero. Weights far from it were put there on purpose.
+    is_large = (std**2 * _fan_in(judged) > _MOST_GAIN**2) & (jnp.abs(mean) < std)
+    by_copy = jnp.moveaxis(is_large, judged.stack, range(len(judged.stack)))
+    by_copy = by_copy.reshape(span.stack_shape + (1,) * (len(span.shape) - len(span.stack)))
+    is_trained = jnp.moveaxis(by_copy, range(len(span.stack)), span.stack) & (spread.std > 0)
+    usual = 0.0, _fan_in(span) ** -0.5 if is_incoming else 0.0
+    return Spread(*(jnp.where(is_trained, *pair) for pair in zip(usual, spread, strict=True)))
+
+
+def _fan_in(span: Span) -> int:
+    return math.prod(span.shape) // math.prod(span.stack_shape) // span.shape[span.axis]
 
 
 def check_sources(spans: Iterable[Span], sources: Mapping[str, Any], copies: bool) -> None:
@@ -126,8 +153,7 @@ def draw(
     A new unit's outgoing weights are zero. If its incoming weights or its scale were zero too,
     neither would ever get a gradient, so where those began at zero they take the usual start.
     """
-    fan_in = math.prod(span.shape) // math.prod(span.stack_shape) // span.shape[span.axis]
-    usual = (0.0, fan_in**-0.5) if is_incoming else (1.0, 0.0) if span.multiplies else None
+    usual = (0.0, _fan_in(span) ** -0.5) if is_incoming else (1.0, 0.0) if span.multiplies else None
     if span.init is not None:
         values = shard.local(_initialised(span, span.init, noise.as_key(seed), like.dtype))
         source = put(True, values, widen(like))  # sharded like the tensor

@@ -15,11 +15,14 @@ from jax.typing import ArrayLike
 
 from cbopt._core.validation import FRACTION, check, is_traced, real
 from cbopt.plasticity.selection.records import Chooser, GroupState
+from cbopt.plasticity.selection.typical import relative
 from cbopt.units.declare import KINDS, Units
 from cbopt.units.layout import Group
 
 Rate: TypeAlias = optax.ScalarOrSchedule
 Rates: TypeAlias = Rate | Mapping[str, Rate]
+_LARGE_KINDS = ("head", "expert")
+_SMALL_SHARE = 0.1
 
 
 def check_rates(rates: Rates, groups: list[tuple[str, Units]]) -> None:
@@ -45,19 +48,25 @@ def _covers(key: str, name: str, kind: str) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class LeastUseful(Chooser):
-    """`delays` hold back a part of one replacement, for each copy of the groups that take turns."""
+    """Spends a budget that grows at a steady rate.
+
+    Attributes:
+        spares_large: whether a head or an expert goes only if it is of little use.
+        delays: a part of one replacement, held back for each copy of the groups that take turns.
+    """
 
     rates: Rates
     maturity_steps: ArrayLike
     replace_every: int
     cap: int | None
+    spares_large: bool = False
     delays: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def among(self, groups: Mapping[str, Group]) -> Self:
         # Equal groups would all lose a unit in one step. With heads, that wrecks a model.
         alike = collections.defaultdict(list)
         for group in groups.values():
-            if group.kind in ("head", "expert") or any(span.block >= 8 for span in group.incoming):
+            if group.kind in _LARGE_KINDS or any(span.block >= 8 for span in group.incoming):
                 alike[group.size].append(group)
         delays: dict[str, np.ndarray] = {}
         for members in alike.values():
@@ -70,7 +79,8 @@ class LeastUseful(Chooser):
 
     def likeness(self, group: Group) -> Hashable:
         rate = self.rate(group)
-        return rate if isinstance(rate, float) else id(rate), group.name in self.delays
+        key = rate if isinstance(rate, float) else id(rate)
+        return key, group.name in self.delays, self._is_spared(group)
 
     def for_member(self, members: Sequence[Group], index: jax.Array) -> Self:
         if members[0].name not in self.delays:
@@ -126,8 +136,17 @@ class LeastUseful(Chooser):
         if cap := 1 if self.takes_one(group) else self.cap:
             spent = jnp.minimum(spent, float(cap))
         chosen = jnp.argsort(order).astype(jnp.float32) < spent[..., None]
+        if self._is_spared(group):
+            score, known = relative(record.utility, known)
+            chosen &= known & (score <= _SMALL_SHARE) & (record.utility != 0).any(-1, keepdims=True)
         # What cannot be spent now lapses, or it would still be spent after the rate has fallen.
         return record._replace(budget=record.budget - owed), chosen
+
+    def _is_spared(self, group: Group) -> bool:
+        """The least useful of a few heads may still be a large part of the layer."""
+        named = self.rates if isinstance(self.rates, Mapping) else {}
+        is_named = group.name in named or group.kind in named
+        return self.spares_large and group.kind in _LARGE_KINDS and not is_named
 
     def _available(self, group: Group, record: GroupState) -> jax.Array:
         assert record.budget is not None

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from cbopt.plasticity.selection import readings
 from cbopt.plasticity.selection.records import Measure, Signals
+from cbopt.plasticity.selection.typical import typical
 from cbopt.plasticity.selection.utilities import (
     ACTIVATION_SIGNALS,
     AVERAGED_SIGNALS,
@@ -18,6 +19,8 @@ from cbopt.plasticity.selection.utilities import (
 )
 from cbopt.units.stats import ActivationStats
 
+_SPIKE = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class Tracker:
@@ -25,12 +28,16 @@ class Tracker:
 
     A group's signals hold those averages, their total weight `mass` (1 - decay^readings, which
     corrects their bias), and the latest value of each signal that is read only when due.
+
+    `damps_spikes` is for methods that compare units with their group's mean: beside the units that
+    one wild batch has hit, all the others would look useless.
     """
 
     utility: Utility
     decay: ArrayLike
     track_weights: bool
     bias_correction: bool
+    damps_spikes: bool = False
 
     @property
     def needs_activations(self) -> bool:
@@ -92,6 +99,8 @@ class Tracker:
         reading = self._reading(signals, stats, measure)
         valid = functools.reduce(jnp.logical_and, map(jnp.isfinite, reading.values()), existed)
         valid &= sampled
+        if self.damps_spikes:
+            reading, valid = self._damped(signals, reading, valid)
         return signals | {
             name: jnp.where(valid, self._blend(signals[name], value), signals[name])
             for name, value in {**reading, "mass": jnp.float32(1)}.items()
@@ -125,18 +134,27 @@ class Tracker:
 
         return {name: now(name) for name in self._averaged}
 
+    def _damped(
+        self, signals: Signals, reading: Mapping[str, jax.Array], valid: jax.Array
+    ) -> tuple[Mapping[str, jax.Array], jax.Array]:
+        """A reading far above its group's averages raises them all alike, so a lasting rise ends
+        up accepted, and a passing one changes no unit's standing."""
+        mass, known = signals["mass"], signals["mass"] > 0
+        usual = {name: signals[name] / jnp.where(known, mass, 1) for name in reading}
+        sizes = reading.keys() - {"mean", "active"}
+        is_spike = jnp.zeros_like(valid)
+        for name in sorted(sizes):
+            level = typical(usual[name], known)
+            is_spike |= (level > 0) & (typical(reading[name], valid) > _SPIKE * level)
+        damped = {
+            name: jnp.where(is_spike, usual[name] * (_SPIKE if name in sizes else 1), value)
+            for name, value in reading.items()
+        }
+        return damped, valid & (known | ~is_spike)
+
     def _blend(self, average: jax.Array, value: ArrayLike) -> jax.Array:
         keep = jnp.asarray(self.decay, jnp.float32)
         return keep * average + (1 - keep) * value
 
     def _corrected(self, average: jax.Array, mass: jax.Array) -> jax.Array:
         return average / jnp.where(mass > 0, mass, 1) if self.bias_correction else average
-
-
-def relative(utility: jax.Array, known: jax.Array | bool) -> tuple[jax.Array, jax.Array]:
-    """Each utility over its group's mean, and which of those are known.
-
-    One that has overflowed is left out, since beside it all the others would look useless.
-    """
-    known = known & jnp.isfinite(utility)
-    return utility / (jnp.mean(utility, -1, keepdims=True, where=known) + 1e-9), known

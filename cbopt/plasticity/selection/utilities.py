@@ -7,6 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cbopt.plasticity.selection.typical import typical
+
 # Read at every sampled step, and averaged.
 ACTIVATION_SIGNALS = ("mean", "magnitude", "deviation", "active")
 AVERAGED_SIGNALS = (*ACTIVATION_SIGNALS, "gradient", "outgoing_gradient")
@@ -34,14 +36,20 @@ def _response(gradient: jax.Array, outgoing: jax.Array) -> jax.Array:
     those weights it is small for a dead ReLU and a saturated tanh, but not for a young unit. The
     divisor is at most the group's mean, so that a unit which carries much is spared.
     """
-    carried = jnp.minimum(outgoing, outgoing.mean(-1, keepdims=True))
+    carried = jnp.minimum(outgoing, typical(outgoing, outgoing > 0))
     slope = jnp.where(carried > 0, gradient / carried, 0)
-    typical = slope.mean(-1, keepdims=True, where=jnp.isfinite(slope))
+    usual = typical(slope)
     # A group that gets no gradient at all is out of use, like the head of another task.
-    return jnp.where(typical > 1e-30, slope / typical, 1)
+    return jnp.where(slope.max(-1, keepdims=True) > 1e-30, slope / jnp.maximum(usual, 1e-30), 1)
+
+
+def _variation(deviation: jax.Array, magnitude: jax.Array, outgoing: jax.Array) -> jax.Array:
+    # The magnitude breaks ties where nothing has varied yet, as after one reading of one example.
+    return (deviation + 1e-3 * magnitude) * outgoing
 
 
 UTILITIES: dict[str, Callable[..., jax.Array]] = {
+    "variation": _variation,
     "contribution": lambda magnitude, outgoing: magnitude * outgoing,
     "zero_contribution": lambda deviation, outgoing: deviation * outgoing,
     "adaptable_contribution": lambda deviation, incoming, outgoing: _over(

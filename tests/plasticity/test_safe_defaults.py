@@ -1,0 +1,197 @@
+"""With their defaults, the methods spare what is healthy or merely not in use, and still act."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import cbopt
+from cbopt import Axis, Units
+from tests.plasticity.networks import KEY, ROUTES, eager, mlp, noise_like, resets, stepper
+
+PARAMS, UNITS = mlp((4, 16, 1))
+ONES, STILL = optax.tree.ones_like(PARAMS), optax.sgd(0.0)
+
+
+def replaced(state, name="h0"):
+    return np.flatnonzero(resets(state)[name]).tolist()
+
+
+def scanned(tx, params, inputs, state=None):
+    """The run after a step for each of the stacked gradients and activations in `inputs`."""
+
+    def step(run, given):
+        return cbopt.step(tx, *run, given[0], activations=given[1]), None
+
+    return jax.lax.scan(step, (params, tx.init(params) if state is None else state), inputs)[0]
+
+
+def test_continual_backprop_replaces_a_saturated_unit_before_a_healthy_one():
+    h = np.tanh(np.random.default_rng(0).normal(size=(32, 16)) + 20 * (np.arange(16) == 9))
+    tx = cbopt.continual_backprop(STILL, UNITS, key=KEY, replacement_rate=1 / 16, maturity_steps=1)
+    _, state = stepper(tx)(PARAMS, tx.init(PARAMS), ONES, activations={"h0": h})
+    assert replaced(state) == [9]
+
+
+@pytest.mark.parametrize(
+    ("rate", "weakest", "expected"),
+    [(0.25, 0.5, []), (0.25, 0.01, [2]), ({"head": 0.25}, 0.5, [2])],
+)
+def test_a_head_goes_only_if_it_is_of_little_use_or_its_rate_is_named(rate, weakest, expected):
+    params = {"in": jnp.ones((3, 4)), "out": jnp.ones((4, 3))}
+    units = {"h0": Units([Axis("in", 1)], [Axis("out", 0)], kind="head")}
+    tx = eager(STILL, units, replacement_rate=rate, maturity_steps=1)
+    h = np.float32([[1], [-1]]) * np.float32([1, 1, weakest, 1])
+    _, state = stepper(tx)(params, tx.init(params), params, activations={"h0": h})
+    assert replaced(state) == expected
+
+
+@pytest.mark.parametrize(("robust", "expected"), [(True, [5]), (False, [*range(1, 16)])])
+def test_one_odd_activation_condemns_no_other_unit(robust, expected):
+    tx = cbopt.redo(STILL, UNITS, key=KEY, replace_every=1, robust=robust)
+    h = jnp.ones((1, 16)).at[0, 0].set(1e6).at[0, 5].set(0.01)
+    assert (
+        replaced(stepper(tx)(PARAMS, tx.init(PARAMS), ONES, activations={"h0": h})[1]) == expected
+    )
+
+
+def test_a_few_live_units_still_set_the_standard():
+    tx = cbopt.redo(STILL, UNITS, key=KEY, replace_every=1)
+    h = jnp.full((1, 16), 1e-4).at[0, :2].set(1)
+    _, state = stepper(tx)(PARAMS, tx.init(PARAMS), ONES, activations={"h0": h})
+    assert replaced(state) == [*range(2, 16)]
+
+
+def test_one_tiny_outgoing_weight_condemns_no_other_unit():
+    params = PARAMS | {"w1": jnp.ones((16, 1)).at[0].set(1e-7)}
+    grads = ONES | {"w0": ONES["w0"].at[:, 5].set(0)}
+    tx = cbopt.redo(STILL, UNITS, key=KEY, replace_every=1, utility="response", threshold=0.01)
+    assert replaced(stepper(tx)(params, tx.init(params), grads)[1]) == [5]
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.9])
+@pytest.mark.parametrize(("lasts", "expected"), [(1, [15]), (60, [*range(8, 16)])])
+def test_a_wild_batch_condemns_no_unit_but_a_lasting_change_does(decay, lasts, expected):
+    h = np.ones((4 + lasts, 1, 16), "f4") * (np.arange(16) < 15)
+    h[4:, :, :8] = 1e4
+    tx = cbopt.redo(STILL, UNITS, key=KEY, replace_every=len(h), utility_decay=decay)
+    grads = jax.tree.map(lambda x: jnp.stack([x] * len(h)), ONES)
+    assert replaced(scanned(tx, PARAMS, (grads, {"h0": h}))[1]) == expected
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(0.0, []), (1e-14, [5])])
+def test_redo_by_gradient_spares_an_idle_group_whatever_the_scale_of_the_loss(scale, expected):
+    tx = cbopt.redo(STILL, UNITS, key=KEY, replace_every=1, utility="gradient")
+    grads = optax.tree.scale(scale, ONES | {"w0": ONES["w0"].at[:, 5].set(0)})
+    assert replaced(stepper(tx)(PARAMS, tx.init(PARAMS), grads)[1]) == expected
+
+
+def test_one_odd_unit_does_not_deepen_the_soft_resets_of_the_others():
+    tx = eager(STILL, UNITS, soft=16.0, utility="activation", maturity_steps=1)
+    h = jnp.ones((1, 16)).at[0, 8:].set(3).at[0, 0].set(1e6)
+    new, _ = stepper(tx)(PARAMS, tx.init(PARAMS), ONES, activations={"h0": h})
+    np.testing.assert_allclose(new["w1"][8:], PARAMS["w1"][8:], rtol=1e-3)
+    np.testing.assert_allclose(new["w1"][1:8], PARAMS["w1"][1:8] * 15 / 16, rtol=1e-5)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("options", [{}, {"soft": 4.0}])
+def test_a_group_without_a_gradient_sits_the_step_out(route, options):
+    params, units = mlp((4, 8, 8, 1))
+    tx = eager(cbopt.adam(0.01), units, replacement_rate=0.5, maturity_steps=1, **options)
+    hidden = dict.fromkeys(units, np.random.default_rng(0).normal(size=(4, 8)))
+    params, state = stepper(tx, route)(params, tx.init(params), params, activations=hidden)
+    idle = dict.fromkeys(("w0", "b0"))
+
+    def step(params, state):
+        if route == "step":
+            return cbopt.step(tx, params, state, params | idle, activations=hidden)
+        updates, state = tx.update(params | idle, state, params, activations=hidden)
+        return {p: x if updates[p] is None else x + updates[p] for p, x in params.items()}, state
+
+    new, after = jax.jit(step)(params, state)
+    chex.assert_trees_all_equal(*({p: run[p] for p in idle} for run in (new, params)))
+    chex.assert_trees_all_equal(after.groups["h0"][1:], state.groups["h0"][1:])
+    assert replaced(after) == [] and after.groups["h0"].age.max() == 1
+    assert (jnp.abs(new["w2"]) < 0.6 * jnp.abs(params["w2"]) + 0.02).sum() >= 3
+
+
+def test_fresh_weights_are_not_as_large_as_trained_ones():
+    params, units = mlp((2000, 16, 1))
+    rng = np.random.default_rng(0)
+    trained = params | {"w0": 10 * params["w0"], "b0": jnp.float32(rng.normal(-3, 1, 16))}
+    for options, std, is_zero in (({}, 1, True), ({"initial": trained}, 10, False)):
+        tx = eager(
+            STILL, units, replacement_rate=1.0, maturity_steps=1, utility="weight", **options
+        )
+        new, _ = stepper(tx)(trained, tx.init(trained), trained)
+        assert new["w0"].std() == pytest.approx(std / 2000**0.5, rel=0.03)
+        assert (new["b0"] == 0).all() == is_zero
+
+
+def test_selective_reinit_keeps_rows_that_are_looked_up_rarely_or_never():
+    table = noise_like(np.zeros((12, 8), "f4"), np.random.default_rng(0))
+    grads = np.zeros((6, 12, 8), "f4")
+    grads[range(6), range(6)] = 1
+    for robust, kept in ((True, [*range(12)]), (False, [5])):
+        tx = cbopt.selective_reinit(STILL, key=KEY, threshold=1e-5, every=6, robust=robust)
+        new, _ = scanned(tx, jnp.asarray(table), (grads, None))
+        assert np.flatnonzero((new == table).all(1)).tolist() == kept
+
+
+@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.T])
+@pytest.mark.parametrize("options", [{"threshold": 1e-5}, {"fraction": 1 / 16}])
+def test_selective_reinit_redraws_a_dead_unit_but_no_idle_input_or_head(layout, options):
+    params = PARAMS | {"b0": jnp.linspace(1, 2, 16), "idle": PARAMS["w1"]}
+    alive = jnp.arange(16.0) != 5
+    grads = {"w0": ONES["w0"].at[2].set(0) * alive, "b0": 1.0 * alive, "w1": 1.0 * alive[:, None]}
+    grads |= {"b1": ONES["b1"], "idle": 0 * ONES["w1"]}
+    params, grads = jax.tree.map(layout, (params, grads))
+    tx = cbopt.selective_reinit(STILL, key=KEY, every=1, **options)
+    new, _ = stepper(tx)(params, tx.init(params), grads)
+    changed = {path: layout(new[path] != params[path]) for path in params}
+    assert changed["w0"][:3, 5].all() and changed["b0"][5] and changed["w1"][5, 0]
+    assert not changed["w0"][:, alive].any() and not changed["idle"].any()
+
+
+@pytest.mark.parametrize("utility", ["gradient", "magnitude"])
+def test_one_odd_weight_does_not_get_the_others_redrawn(utility):
+    weights = jnp.ones((8, 8)).at[0, 0].set(1e9).at[3, 3].set(1e-3)
+    tx = cbopt.selective_reinit(STILL, key=KEY, threshold=0.01, every=1, utility=utility)
+    new, _ = stepper(tx)(weights, tx.init(0 * weights), jnp.ones((8, 8)))
+    assert np.argwhere(new != weights).tolist() == [[3, 3]]
+
+
+@pytest.mark.parametrize(("batch", "first", "later"), [(1, 20_206, 101), (64, 316, 7)])
+def test_snr_waits_for_enough_examples(batch, first, later):
+    """Unit 0 never fires: 8,000 × ln(1 / 0.08) examples. Unit 1 fires once, in the second step."""
+    tx = cbopt.snr(STILL, UNITS, key=KEY)
+
+    def step(run, index):
+        h = jnp.ones((batch, 16)).at[:, 0].set(0).at[:, 1].set(index == 1)
+        run = cbopt.step(tx, *run, ONES, activations={"h0": h})
+        return run, resets(run[1])["h0"]
+
+    masks = jax.lax.scan(step, (PARAMS, tx.init(PARAMS)), jnp.arange(first))[1]
+    assert (masks[:, :2].argmax(0) + 1).tolist() == [first, 2 + later]
+    assert not masks[:, 2:].any()
+
+
+def test_trac_learns_on_every_seed():
+    tx = cbopt.trac(optax.adam(1e-2))
+
+    def error(batches):
+        def step(run, batch):
+            x, noise = batch[:, :8], batch[:, 8]
+            run = cbopt.step(tx, *run, x.T @ (x @ (run[0] - 1) - noise))
+            return run, (jnp.sum((run[0] - 1) ** 2), run[1].scale)
+
+        errors, scales = jax.lax.scan(step, (jnp.zeros(8), tx.init(jnp.zeros(8))), batches)[1]
+        return errors[-100:].mean(), scales.min()
+
+    batches = np.random.default_rng(0).normal(size=(32, 600, 4, 9)).astype("f4")
+    errors, lowest = jax.jit(jax.vmap(error))(batches)
+    assert (lowest < 0).any(), "no seed met the point at which the authors' rule stalls"
+    assert errors.max() < 2  # A seed that stalls stays at 8.
