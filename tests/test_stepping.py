@@ -2,9 +2,11 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 
 import cbopt
 from cbopt._core import stepping
@@ -37,3 +39,27 @@ def test_any_transformation_gets_its_keywords_and_may_skip_a_leaf():
 
     tx = optax.GradientTransformationExtraArgs(lambda params: (), update)
     assert cbopt.step(tx, [ONE, ONE], (), [ONE, None], scale=4.0)[0] == [5, 1]
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        cbopt.adamw(0.1, state_dtype=jnp.int8),
+        cbopt.adafactor(),
+        cbopt.muon(0.1),
+        cbopt.lbfgs(),
+        cbopt.by_path({"*": cbopt.lion(0.1), "b": optax.adam(0.1)}),
+        cbopt.clip_weights(cbopt.adagrad(0.1, initial_accumulator_value=0.5), kappa=1.0),
+    ],
+)
+def test_init_takes_shapes(tx):
+    params = {"w": jnp.ones((64, 64)), "b": jnp.ones(64)}
+    chex.assert_trees_all_equal(tx.init(jax.eval_shape(lambda: params)), tx.init(params))
+
+
+def test_an_anchor_from_shapes_is_a_shape():
+    shape = jax.ShapeDtypeStruct((3,), jnp.float32)
+    state = cbopt.l2_init(cbopt.adam(0.1), strength=0.1).init(shape)
+    (anchor,) = jax.tree.leaves(state._replace(inner_state=None))
+    assert isinstance(anchor, jax.ShapeDtypeStruct) and anchor.shape == (3,)
+    assert state.inner_state.mu.tolist() == [0, 0, 0]

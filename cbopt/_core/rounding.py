@@ -4,6 +4,7 @@ So replicas agree, a resumed run has the same bits, and no key is kept. kernels/
 same arithmetic.
 """
 
+import functools
 import math
 import zlib
 from typing import NamedTuple, Self
@@ -12,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 
 
 class Dither(NamedTuple):
@@ -52,20 +55,72 @@ def axis_steps(shape: tuple[int, ...]) -> list[jax.Array]:
     return steps
 
 
+def is_narrow(x: object) -> bool:
+    """Whether `x` is an array of floats with fewer than 32 bits."""
+    dtype = getattr(x, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
 def rounded(x: jax.Array, dtype: DTypeLike, dither: Dither | None, stream: int = 0) -> jax.Array:
-    """`x` in `dtype`. With a dither, bfloat16 is right on average."""
-    if dither is None or dtype != jnp.bfloat16 or x.dtype == dtype:
+    """`x` in `dtype`. With a dither, a narrow one is right on average."""
+    if dither is None or jnp.dtype(dtype).itemsize >= 4 or x.dtype == dtype:
         return x.astype(dtype)
-    return _to_bfloat16(x.astype(jnp.float32), dither.noise(x, stream))
+    return _by_chance(jnp.dtype(dtype), x.astype(jnp.float32), dither.noise(x, stream))
 
 
-@jax.custom_jvp
-def _to_bfloat16(x: jax.Array, noise: jax.Array) -> jax.Array:
-    # Adding to a NaN's bits could carry into its sign.
-    bits = jnp.where(jnp.isnan(x), jnp.uint32(0x7FC00000), x.view(jnp.uint32) + (noise >> 16))
-    return (bits >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+def clock(params: PyTree, states: PyTree) -> jax.Array | None:
+    """A number that changes with every step, from the counts and seeds in any `states`.
+
+    None if no parameter is narrow.
+    """
+    if not any(map(is_narrow, jax.tree.leaves(params))):
+        return None
+    total = jnp.zeros((), jnp.uint32)
+    for keys, leaf in jax.tree.leaves_with_path(states):
+        is_named = bool(keys) and getattr(keys[-1], "name", None) in ("count", "seed")
+        if is_named and jnp.issubdtype(jnp.result_type(leaf), jnp.integer) and np.size(leaf) <= 2:
+            total = scramble(total + jnp.asarray(leaf).astype(jnp.uint32).sum(dtype=jnp.uint32))
+    return total
 
 
-@_to_bfloat16.defjvp
-def _as_a_cast(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple:
-    return _to_bfloat16(*primals), tangents[0].astype(jnp.bfloat16)
+def moved(before: jax.Array, value: jax.Array, time: jax.Array | None, path: str) -> jax.Array:
+    """`value` in the dtype of the weights that it replaces. With a `clock`, without bias."""
+    if time is None or not is_narrow(before):
+        return value.astype(before.dtype)
+    # The weights join in, since a state may hold no count, and two methods may move them in turn.
+    bits = jax.lax.stop_gradient(before).astype(jnp.float32).view(jnp.uint32) >> 13
+    return rounded(value, before.dtype, Dither.of(time + bits.sum(dtype=jnp.uint32), f"~{path}"))
+
+
+def exact_updates(params: PyTree, updates: PyTree, states: PyTree) -> PyTree:
+    """`updates` that lead exactly to weights rounded without bias, and so survive being added."""
+    time, weights, exact = clock(params, states), leaves_by_path(params), {}
+    for path, update in leaves_by_path(updates).items():
+        if is_narrow(weights.get(path)):
+            wide = weights[path].astype(jnp.float32)
+            new = moved(weights[path], wide + update.astype(jnp.float32), time, f"+{path}")
+            exact[path] = (new.astype(jnp.float32) - wide).astype(update.dtype)
+    return replace_leaves(updates, exact)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_chance(dtype: jnp.dtype, x: jax.Array, noise: jax.Array) -> jax.Array:
+    bits = x.view(jnp.uint32)
+    if dtype == jnp.bfloat16:
+        # Adding to a NaN's bits could carry into its sign.
+        bits = jnp.where(jnp.isnan(x), jnp.uint32(0x7FC00000), bits + (noise >> 16))
+        return (bits >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+    # Other formats have fewer exponents than float32, and a fixed spacing below those.
+    info, power = jnp.finfo(dtype), (bits & 0x7F800000).view(jnp.float32)
+    spacing = jnp.maximum(power, float(info.tiny)) * float(info.eps)
+    lower = jnp.floor(x / spacing)
+    goes_up = (noise >> 8).astype(jnp.float32) < (x / spacing - lower) * 2.0**24
+    chosen = jnp.where(goes_up, lower + 1, lower) * spacing
+    return jnp.where(jnp.abs(x) < float(info.max), chosen, x).astype(dtype)
+
+
+@_by_chance.defjvp
+def _as_a_cast(
+    dtype: jnp.dtype, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    return _by_chance(dtype, *primals), tangents[0].astype(dtype)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
+from cbopt._core.abstract import initial_state
 from cbopt._core.leaves import Adjustment
-from cbopt._core.meshes import beside
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 
 StepFn = Callable[..., tuple[PyTree, optax.OptState]]
@@ -21,12 +21,12 @@ class Tuning(NamedTuple):
     Attributes:
         step: `(params, state, grads, adjustments, **extra) -> Measured`.
         update: the same arguments, to the updates and the new state.
-        noise_count: from a state, the count that seeds stochastic rounding. None if there is none.
+        is_stochastic: whether changes to narrow weights are rounded without bias.
     """
 
     step: Callable[..., Measured]
     update: StepFn
-    noise_count: Callable[[optax.OptState], jax.Array | None]
+    is_stochastic: bool
 
 
 def transformation(
@@ -36,9 +36,7 @@ def transformation(
     # On the function, since `tree.map` rebuilds the tuple. With its owner, since
     # `functools.wraps` copies attributes onto a wrapper that may do something else.
     update.cbopt_step = (update, tuned_step)  # type: ignore[attr-defined]
-    return optax.GradientTransformationExtraArgs(
-        lambda params: beside(params, init(params)), update
-    )
+    return optax.GradientTransformationExtraArgs(lambda params: initial_state(init, params), update)
 
 
 def optimizer(
@@ -68,7 +66,7 @@ def tuning_of(tx: optax.GradientTransformation) -> Tuning:
 
     if is_tuned(tx):
         return tx.update.cbopt_tuning[1]
-    return Tuning(own_step, own_update, lambda _: None)
+    return Tuning(own_step, own_update, True)
 
 
 def adjusted(params: PyTree, grads: PyTree, changes: Mapping[str, Adjustment]) -> PyTree:

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbopt._core.rounding import is_narrow
+
 
 class Range(NamedTuple):
     """The finite numbers that a hyperparameter accepts."""
@@ -36,6 +38,13 @@ def check(allowed: Range, **values: Any) -> None:
         is_real = isinstance(value, numbers.Real | jax.Array | np.ndarray | np.generic)
         if not is_real or isinstance(value, bool) or np.shape(value) != ():
             raise ValueError(f"{name} must be a single number, {allowed.wording}; got {value!r}.")
+        # Half precision rounds a decay of 0.999 to 1, and float16 an ε of 1e-8 to 0.
+        is_half = allowed == POSITIVE and getattr(value, "dtype", None) == jnp.float16
+        if is_half or (allowed in (DECAY, FRACTION) and is_narrow(value)):
+            raise ValueError(
+                f"{name} is {jnp.result_type(value).name}, which is too coarse for it. Give it in "
+                "float32: under optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."
+            )
         if isinstance(value, int) and abs(value) > sys.float_info.max:
             raise ValueError(f"{name} must be {allowed.wording}; got an integer beyond any float.")
         if not is_traced(value) and not (np.isfinite(float(value)) and allowed.holds(float(value))):

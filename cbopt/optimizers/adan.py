@@ -132,8 +132,8 @@ def adan(
         mask: where weight decay applies: a tree of bools, or a function that gives one.
         clip: a stateless transformation applied to the gradients first.
         state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
-        rounding: `"stochastic"` rounds bfloat16 parameters and state without bias. The default is
-            `"nearest"`, unless the state is int8.
+        rounding: of narrow parameters and state. The default, `"stochastic"`, has no bias.
+            `"nearest"` is what torch and optax do, and loses small changes.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp

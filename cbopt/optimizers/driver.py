@@ -14,7 +14,7 @@ from cbopt import clipping, kernels
 from cbopt._core import stepping, trees, validation
 from cbopt._core.leaves import Adjustment, Leaf, Scalar, Stepped
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
-from cbopt._core.rounding import Dither
+from cbopt._core.rounding import Dither, is_narrow
 from cbopt.optimizers import states
 from cbopt.optimizers.formats import Format, Rounding
 from cbopt.optimizers.rule import Rule, step_all
@@ -67,9 +67,9 @@ def optimizer(
 
         leaves = {}
         for path, (param, grad) in trees.pair(grads, params).items():
-            format.check_rounds(param.dtype, f"the parameter {path!r}")
             slots = states.slots_at(rule, fields, path, param)
-            dither = Dither.of(count, path) if format.is_stochastic else None
+            rounds = format.is_coded or any(map(is_narrow, (param, *slots.values())))
+            dither = Dither.of(count, path) if format.is_stochastic and rounds else None
             leaves[path] = Leaf(param, grad, slots, changes.get(path, Adjustment()), dither)
         leaves = _clipped(clip, grads, leaves)
         decayed = trees.masked_paths(mask, params, leaves) if decays else set()
@@ -91,14 +91,17 @@ def optimizer(
         params: PyTree, state: Any, grads: PyTree, changes: Mapping[str, Adjustment], /, **_: Any
     ) -> tuple[PyTree, optax.OptState]:
         if params is None:
+            # Half-precision gradients are the only sign of such parameters.
+            rounds = format.is_stochastic and any(map(is_narrow, jax.tree.leaves(grads)))
             causes = {
                 "This optimizer": rule.reads_params,
                 "Weight decay": decays,
-                "Stochastic rounding": format.is_stochastic,
+                "Stochastic rounding": rounds or rounding == "stochastic" or format.is_coded,
             }
             if cause := next(filter(causes.get, causes), None):
                 raise ValueError(
-                    f"{cause} reads the parameters: call update(grads, state, params)."
+                    f"{cause} reads the parameters: call update(grads, state, params). If your "
+                    "trainer does not pass them, use cbopt.keep_params(tx)."
                 )
             params = grads  # Only their shapes and dtypes are read.
         stepped, state = advance(True, params, state, grads, changes)
@@ -113,10 +116,7 @@ def optimizer(
         slopes = {path: x.slope for path, x in stepped.items() if measures}
         return replace_leaves(params, {p: x.result for p, x in stepped.items()}), state, slopes
 
-    def noise_count(state: optax.OptState) -> jax.Array | None:
-        return states.plain(state).count if format.is_stochastic else None
-
-    tuning = stepping.Tuning(adjusted_step, adjusted_update, noise_count)
+    tuning = stepping.Tuning(adjusted_step, adjusted_update, format.is_stochastic)
     return stepping.optimizer(init, update, tuning)
 
 

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from cbopt._core import blocks, storage
 from cbopt._core.blocks import Blocks
 from cbopt._core.leaves import Scalar, Stored, working_dtype
-from cbopt._core.rounding import Dither, rounded
+from cbopt._core.rounding import Dither
 from cbopt._core.validation import check_choice
 
 Rounding = Literal["nearest", "stochastic"]
@@ -33,30 +33,21 @@ class Format:
     ) -> Self:
         dtype = _checked_dtype(state_dtype)
         check_choice((None, "nearest", "stochastic"), rounding=rounding)
-        own = cls(dtype, rounding == "stochastic" or dtype == jnp.int8)
+        own = cls(dtype, rounding != "nearest")
         if own.is_coded and against_int8:
             raise ValueError(f"int8 state does not suit {against_int8}. Use jnp.bfloat16.")
         if own.is_coded and rounding == "nearest":
             raise ValueError("Rounded to nearest, int8 state would never move. Leave rounding out.")
-        if dtype is not None and not own.is_coded:
-            if dtype.itemsize < 2 and SQUARES & {*fields}:
-                raise ValueError(
-                    f"Second moments vanish in {dtype.name}, and the steps explode. Use "
-                    "state_dtype=jnp.bfloat16, or jnp.int8 for eight bits."
-                )
-            own.check_rounds(dtype, "state_dtype")
+        if dtype is not None and not own.is_coded and dtype.itemsize < 2 and SQUARES & {*fields}:
+            raise ValueError(
+                f"Second moments vanish in {dtype.name}, and the steps explode. Use "
+                "state_dtype=jnp.bfloat16, or jnp.int8 for eight bits."
+            )
         return own
 
     @property
     def is_coded(self) -> bool:
         return self.dtype is not None and self.dtype == jnp.int8
-
-    def check_rounds(self, dtype: jnp.dtype, label: str) -> None:
-        if self.is_stochastic and dtype.itemsize < 4 and dtype != jnp.bfloat16:
-            raise ValueError(
-                f"Stochastic rounding, which int8 state implies, is for bfloat16, but {label} is "
-                f"{dtype.name}. Use bfloat16 or float32."
-            )
 
     def new_slot(
         self, name: str, param: jax.Array, shape: tuple[int, ...], value: Scalar
@@ -86,9 +77,9 @@ def write(
     """`values` in the format of `like`."""
     if isinstance(like, Blocks):
         return blocks.encode(values, like.codes.dtype, dither and dither.noise(values, stream))
-    if dither:
-        return rounded(values, like.dtype, dither, stream)
-    return (storage.pack_squares if name in SQUARES else storage.pack)(values, like.dtype)
+    return (storage.pack_squares if name in SQUARES else storage.pack)(
+        values, like.dtype, dither, stream
+    )
 
 
 def _checked_dtype(state_dtype: DTypeLike | None) -> jnp.dtype | None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import optax
 
 from cbopt._core import patterns, stepping
@@ -105,9 +104,6 @@ def by_path(
         slopes = {path: slope for *_, found in results for path, slope in found.items()}
         return *merge(params, [result[:2] for result in results]), slopes
 
-    def noise_count(state: ByPathState) -> jax.Array | None:
-        counts = (t.noise_count(s) for t, s in zip(tunings, state.inner_states, strict=True))
-        return next((count for count in counts if count is not None), None)
-
-    tuning = stepping.Tuning(adjusted_step, adjusted_update, noise_count)
+    is_stochastic = all(tuning.is_stochastic for tuning in tunings)
+    tuning = stepping.Tuning(adjusted_step, adjusted_update, is_stochastic)
     return stepping.optimizer(init, update, tuning)

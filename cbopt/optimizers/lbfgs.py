@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from cbopt._core import trees
+from cbopt._core.abstract import initial_state
 from cbopt._core.leaves import Scalar, working_dtype
-from cbopt._core.meshes import beside
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.validation import (
     INT32_MAX,
@@ -185,7 +185,7 @@ def lbfgs(
         state = state._replace(count=optax.safe_increment(state.count))
         return trees.as_updates(updates, params, deltas), state
 
-    return optax.GradientTransformationExtraArgs(lambda p: beside(p, init(p)), update)
+    return optax.GradientTransformationExtraArgs(lambda p: initial_state(init, p), update)
 
 
 def _vectors(grads: PyTree, params: PyTree, state: LBFGSState) -> tuple[Vector, Vector]:

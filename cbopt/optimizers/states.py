@@ -22,7 +22,6 @@ Fields = dict[str, dict[str, Stored]]
 def new(rule: Rule, format: Format, params: PyTree) -> optax.OptState:
     fields: Fields = {name: {} for name in rule.state._fields[1:]}
     for path, param in trees.trainable(leaves_by_path(params)).items():
-        format.check_rounds(param.dtype, f"the parameter {path!r}")
         for name, shape in rule.slots(path, param.shape).items():
             fields[name][path] = format.new_slot(name, param, shape, rule.initial_value)
 

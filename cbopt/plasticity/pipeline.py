@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import optax
 
 from cbopt import kernels
-from cbopt._core import stepping, trees
+from cbopt._core import rounding, stepping, trees
 from cbopt._core.leaves import Leaf
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.plasticity import nesting, penalties, rehearsal
@@ -89,6 +89,11 @@ class Nest:
         self.methods = [stage for stage in stages if isinstance(stage, Method)]
         self.edits = any(method._overrides("weights") for method in self.methods)
         self.followers = [*map(nesting.follower, stages), Follower(optimizer)]
+        # Updates that are rescaled after cbopt's optimizer has rounded them are rounded again.
+        earlier = (tx for stage in stages if isinstance(stage, Link) for tx in stage.before)
+        self._rescales = any(map(nesting.rescales, stages)) or any(
+            stepping.is_tuned(tx) and stepping.tuning_of(tx).is_stochastic for tx in earlier
+        )
         self._frozen = Frozen(nesting.without_methods(stages, optimizer))
 
     def init(self, params: PyTree) -> optax.OptState:
@@ -118,7 +123,7 @@ class Nest:
             )
         states = nesting.split(self.stages, state)
         tuning = stepping.tuning_of(self.optimizer)
-        is_tuned = not additive and not any(map(nesting.rescales, self.stages))
+        is_tuned = not additive and not self._rescales
         step = self._begin(params, grads, extra, is_tuned)
         steps, owing, extras = self._gradient_stages(step, states, Gradients(params, grads))
         step, reported = steps[-1], dict[str, jax.Array]()
@@ -128,6 +133,8 @@ class Nest:
         else:
             tree, states[-1] = tuning.update(*given, **extras[-1])
             tree = self._update_stages(step, states, tree, extras)
+            if tuning.is_stochastic and self._rescales:
+                tree = rounding.exact_updates(params, tree, states)
             tree = tree if additive else stepping.apply_updates(params, tree)
         slopes = owing.slopes(reported)
         for index, stage in enumerate(self.stages):
@@ -144,7 +151,7 @@ class Nest:
                 step,
                 additive=additive,
                 results=_results(step, tree),
-                noise_count=tuning.noise_count(states[-1]),
+                noise_count=rounding.clock(params, states) if tuning.is_stochastic else None,
             )
             tree = replace_leaves(tree, self._weight_stages(step, states))
         return tree, nesting.join(self.stages, states)

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cbopt._core import rounding
 from cbopt._core.blocks import Blocks
 from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree, nearest, replace_leaves
-from cbopt._core.rounding import Dither, rounded
 from cbopt._core.storage import widen
 from cbopt._core.trees import Mask, selected
 from cbopt._core.validation import check_choice
@@ -75,8 +75,7 @@ class Step:
         results, shifts = dict(self.results), {}
         for path, value in values.items():
             before = self.weight(path)
-            dither = None if self.noise_count is None else Dither.of(self.noise_count, f"~{path}")
-            value = rounded(jnp.asarray(value), before.dtype, dither)
+            value = rounding.moved(before, jnp.asarray(value), self.noise_count, path)
             results[path] = put(
                 value != before, rewriting.as_result(self._base(path), value), results[path]
             )
@@ -177,7 +176,8 @@ class Step:
             )
 
         results = dict(self.results)
-        for path, (result, new) in rewriting.rewritten({p: job(p) for p in resets}, keep).items():
+        jobs = {path: job(path) for path in resets}
+        for path, (result, new) in rewriting.rewritten(jobs, keep, self.noise_count).items():
             results[path] = result
             for (owner, slot), leaf in zip(mended[path], new, strict=True):
                 leaves[owner][slot.index] = leaf

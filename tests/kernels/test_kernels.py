@@ -39,7 +39,9 @@ NARROW = {
     "adamw, bfloat16": cbopt.adamw(0.1, **HALF),
     "adamw, int8": cbopt.adamw(0.1, **CODED),
     # With decimal decays, many sums of bfloat16 numbers are exact ties, which fusing decides.
-    "amsgrad, nearest": cbopt.adam(0.1, 0.8**0.5, 0.998**0.5, amsgrad=True, state_dtype="bfloat16"),
+    "amsgrad, nearest": cbopt.adam(
+        0.1, 0.8**0.5, 0.998**0.5, amsgrad=True, state_dtype="bfloat16", rounding="nearest"
+    ),
     "adan, int8": cbopt.adan(0.1, **CODED),
     "lamb, int8": cbopt.lamb(0.1, **CODED),
     "rmsprop, int8": cbopt.rmsprop(0.01, momentum=0.9, **CODED),

@@ -13,13 +13,16 @@ from flax.core import freeze
 
 import cbopt
 from tests.contract import assert_close, random_like, stepper, through_update
-from tests.optimizers.cases import ALL, each_optimizer, each_route, each_rule, layer, run
+from tests.optimizers.cases import ALL, RULES, each_optimizer, each_route, each_rule, layer, run
 
 
 @each_optimizer
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_rounds_the_float32_step_once(make, dtype):
-    tx, params = make(0.01), layer(dtype)
+    tx, params = (
+        make(0.01, **({"rounding": "nearest"} if make in RULES.values() else {})),
+        layer(dtype),
+    )
     step, state = stepper(tx, {}), tx.init(params)
     assert {x.dtype.name for x in jax.tree.leaves(state)} <= {"float32", "int32", "bool"}
     chex.assert_tree_all_finite(step(params, state, optax.tree.zeros_like(params))[0])
@@ -124,7 +127,7 @@ def test_a_callable_module_of_flags_is_a_tree():
 
 def test_clip_takes_the_global_norm_in_float32():
     grads = [jnp.array([300.0], jnp.float16), jnp.array([400.0], jnp.float16), jnp.arange(2)]
-    tx = cbopt.sgd(1.0, clip=optax.clip_by_global_norm(5.0))
+    tx = cbopt.sgd(1.0, clip=optax.clip_by_global_norm(5.0), rounding="nearest")
     assert [x.tolist() for x in tx.update(grads, tx.init(grads))[0]] == [[-3], [-4], [0, 0]]
 
 

@@ -1,5 +1,6 @@
 """Stochastic rounding and int8 state: unbiased, able to learn, and as sturdy as float32."""
 
+import collections
 import functools
 
 import chex
@@ -18,7 +19,7 @@ from tests.contract import random_like
 from tests.optimizers.cases import each_route, run
 
 FORMATS = {
-    "bfloat16": {"state_dtype": jnp.bfloat16, "rounding": "stochastic"},
+    "bfloat16": {"state_dtype": jnp.bfloat16},
     "int8": {"state_dtype": jnp.int8},
 }
 each_format = pytest.mark.parametrize("options", FORMATS.values(), ids=FORMATS)
@@ -71,18 +72,19 @@ def test_what_a_block_cannot_hold_shortens_steps_and_an_overflow_stays_alone():
 
 
 @each_route
-def test_steps_far_below_the_spacing_add_up(route):
-    ones, steps = jnp.ones(4096, jnp.bfloat16), 200
+@pytest.mark.parametrize(("dtype", "spacing"), [(jnp.bfloat16, 2.0**-8), (jnp.float16, 2.0**-11)])
+def test_steps_far_below_the_spacing_add_up(route, dtype, spacing):
+    ones, steps = jnp.ones(4096, dtype), 200
     moved, still = (
         np.asarray(
             scanned(cbopt.sgd(1e-4, rounding=r), ones, lambda *_: ones, steps, route)[0], "f8"
         )
-        for r in ("stochastic", None)
+        for r in (None, "nearest")
     )
     assert (still == 1).all()
-    # Each step is a Bernoulli trial for one spacing of 2⁻⁸.
-    chance = 1e-4 * 2**8
-    deviation = 2.0**-8 * np.sqrt(steps * chance * (1 - chance))
+    # Each step is a Bernoulli trial for one spacing.
+    chance = 1e-4 / spacing
+    deviation = spacing * np.sqrt(steps * chance * (1 - chance))
     assert abs(moved.mean() - 0.98) < 4 * deviation / 64
     assert abs(moved.std() / deviation - 1) < 0.1
 
@@ -159,11 +161,64 @@ def test_a_reset_mends_codes_and_spares_the_rest_of_their_blocks(route, moments)
         np.testing.assert_allclose(new[:, 5], expected, rtol=1 / 16)
 
 
-def test_a_methods_small_pulls_add_up_too():
-    inner, ones = cbopt.sgd(0.0, rounding="stochastic"), jnp.ones(4096, jnp.bfloat16)
-    tx = cbopt.shrink_and_perturb(inner, key=KEY, shrink=0.9999, noise_std=0.0)
-    shrunk = np.asarray(scanned(tx, ones, lambda *_: ones, 200)[0], "f8")
-    assert abs(shrunk.mean() - 0.9999**200) < 1e-3
+def test_float16_state_follows_a_gradient_that_shrinks():
+    sizes = np.geomspace(1e-4, 10, 1024, dtype="f4")
+    tx = cbopt.adam(0.0, b2=0.9999, state_dtype=jnp.float16)
+    _, state = scanned(tx, sizes, lambda step, _: jnp.where(step < 1000, sizes, 0), 4000)
+    ratio = moment(state, "nu") / (sizes**2 * (1 - 0.9999**1000) * 0.9999**3000)
+    assert abs(ratio.mean() - 1) < 0.01 and abs(ratio - 1).max() < 0.1
+
+
+class Decay(cbopt.extend.Method):
+    """A method with neither a count nor a seed."""
+
+    state_type = collections.namedtuple("DecayState", "inner_state")
+
+    def init(self, params):
+        return self.state_type(None)
+
+    def weights(self, step, state):
+        return step.move({p: 0.9999 * w.astype("f4") for p, w in step.weights.items()}), state
+
+
+def shrinking(inner):
+    return cbopt.shrink_and_perturb(inner, key=KEY, shrink=0.9999, noise_std=0.0)
+
+
+PULLS = {
+    "cbopt": shrinking(cbopt.sgd(0.0)),
+    "optax": shrinking(optax.sgd(0.0)),
+    "wrapped": shrinking(optax.MultiSteps(cbopt.adam(0.0), 2)),
+    "stateless": cbopt.extend.wrap(optax.sgd(0.0), Decay()),
+    "partial reset": cbopt.reset_layers(
+        optax.sgd(0.0), key=KEY, every=1, keep=0.9999, fresh_scale=0.0
+    ),
+    "rate last": cbopt.chain(cbopt.sgd(1.0), optax.scale(1e-4)),
+}
+
+
+@each_route
+@pytest.mark.parametrize("tx", PULLS.values(), ids=PULLS)
+def test_a_methods_small_pulls_add_up_too(tx, route):
+    ones = jnp.ones((64, 64), jnp.bfloat16)
+    shrunk = np.asarray(scanned(tx, ones, lambda *_: ones, 200, route)[0], "f8")
+    assert abs(shrunk.mean() - 0.9999**200) < 1e-3 and shrunk.std() < 0.012
+
+
+def test_pulls_follow_an_optimizer_that_rounds_to_nearest():
+    tx, ones = shrinking(cbopt.sgd(0.0, rounding="nearest")), jnp.ones(64, jnp.bfloat16)
+    assert (scanned(tx, ones, lambda *_: ones, 200)[0] == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_injected_decays_must_be_wide(dtype):
+    params = jnp.full(4, 0.5, dtype)
+    tx = optax.inject_hyperparams(cbopt.adamw)(0.125)
+    for init in (tx.init, jax.jit(tx.init)):
+        with pytest.raises(ValueError, match=r"hyperparam_dtype=jnp\.float32"):
+            init(params)
+    tx = optax.inject_hyperparams(cbopt.adam, hyperparam_dtype=jnp.float32)(0.125)
+    np.testing.assert_allclose(run(tx, params, [params])[0].astype("f4"), 0.375, atol=2.0**-9)
 
 
 @each_route
@@ -195,6 +250,7 @@ def test_rounding_passes_gradients_and_codes_refuse_them():
         jax.grad(end)(rate, functools.partial(cbopt.adam, state_dtype=jnp.int8))
 
 
+HALF = np.ones(2, jnp.bfloat16)
 INT8 = cbopt.adam(0.1, state_dtype=jnp.int8)
 
 
@@ -207,11 +263,7 @@ INT8 = cbopt.adam(0.1, state_dtype=jnp.int8)
         (lambda: cbopt.adam(0.1, state_dtype=jnp.int8, amsgrad=True), "not suit amsgrad"),
         (lambda: cbopt.rmsprop(0.1, state_dtype=jnp.int8, centered=True), "not suit centered"),
         (lambda: cbopt.adafactor(state_dtype=jnp.int8), "not suit Adafactor"),
-        (
-            lambda: cbopt.adam(0.1, state_dtype="f2", rounding="stochastic"),
-            "state_dtype is float16",
-        ),
-        (lambda: INT8.init({"w": jnp.ones(2, "f2")}), "parameter 'w' is float16"),
+        (lambda: cbopt.sgd(0.1).update(HALF, cbopt.sgd(0.1).init(HALF)), "rounding reads the par"),
         (lambda: INT8.update(1.0, INT8.init(1.0)), "Stochastic rounding reads the parameters"),
         (lambda: INT8.update(1.0, cbopt.adam(0.1).init(1.0), 1.0), "disagree on state_dtype"),
     ],

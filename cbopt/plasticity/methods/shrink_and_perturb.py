@@ -52,8 +52,7 @@ def shrink_and_perturb(
         key: the random key for the noise.
         shrink: the factor that the weights keep, such as 0.9999. It may be traced.
         noise_std: the noise's standard deviation. It may be traced.
-        every: steps between perturbations. Half-precision weights round small changes away,
-            unless `inner` rounds stochastically.
+        every: steps between perturbations.
         mask: the parameters to act on, as for weight decay. The default is all.
 
     Examples:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cbopt._core import rounding
 from cbopt._core.leaves import Stored
 from cbopt._core.storage import widen
 from cbopt.plasticity import guards, stacking
@@ -89,7 +90,9 @@ def as_result(old: jax.Array | None, value: Any) -> Any:
     return value if old is None else jnp.asarray(value).astype(widen(old).dtype) - widen(old)
 
 
-def rewritten(jobs: Mapping[str, Job], keep: ArrayLike | None) -> dict[str, Any]:
+def rewritten(
+    jobs: Mapping[str, Job], keep: ArrayLike | None, time: jax.Array | None
+) -> dict[str, Any]:
     """By path, the new `Job.changing`. A partial reset has kept the share `keep` of each weight."""
 
     def likeness(path: str) -> Hashable:
@@ -100,7 +103,7 @@ def rewritten(jobs: Mapping[str, Job], keep: ArrayLike | None) -> dict[str, Any]
     done: dict[str, Any] = {}
     for paths in stacking.sorts(jobs, likeness):
         first = jobs[paths[0]]
-        rewrite = functools.partial(_rewrite, first, keep)
+        rewrite = functools.partial(_rewrite, first, keep, time)
         if len(paths) > 1 and stacking.is_small(first.result, first.shard):
             parts = _as_a_stack(first, rewrite, [jobs[path] for path in paths])
         else:
@@ -129,12 +132,17 @@ def _happens(like: Job, given: Any) -> jax.Array:
     return jnp.stack([x.recipe.happens(own) for x, own in zip(like.resets, given[0], strict=True)])
 
 
-def _rewrite(like: Job, keep: ArrayLike | None, given: Any, changing: Any) -> Any:
+def _rewrite(
+    like: Job, keep: ArrayLike | None, time: jax.Array | None, given: Any, changing: Any
+) -> Any:
     (each, old), (result, moments) = given, changing
     before, regions = weight(old, result), []
     for (recipe, _), arrays in zip(like.resets, each, strict=True):
         regions.append(region := recipe.region(arrays))
-        value = region.cut(recipe.value(arrays, before))
+        value = recipe.value(arrays, before)
+        if keep is not None and rounding.is_narrow(before):  # A partial reset is a small pull.
+            value = rounding.moved(before, value, time, "")
+        value = region.cut(value)
         result = region.put(as_result(None if old is None else region.cut(old), value), result)
     context = regions, like.shard, (before, weight(old, result)), keep
     pairs = zip(like.slots, moments, strict=True)
