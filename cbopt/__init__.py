@@ -3,6 +3,7 @@
 from cbopt import diagnostics, extend, fused, schedules
 from cbopt._core.matrices import Matrix
 from cbopt._core.stepping import step
+from cbopt.adoption.adopt import adopt_state
 from cbopt.clipping import clip_by_tensor_norm
 from cbopt.health.probe import probe
 from cbopt.health.result import Health
@@ -11,7 +12,6 @@ from cbopt.optimizers.adafactor import adafactor
 from cbopt.optimizers.adagrad import adagrad
 from cbopt.optimizers.adam import adam, adamw
 from cbopt.optimizers.adan import adan
-from cbopt.optimizers.adoption import adopt_state
 from cbopt.optimizers.groups import by_path
 from cbopt.optimizers.lamb import lamb
 from cbopt.optimizers.lbfgs import lbfgs

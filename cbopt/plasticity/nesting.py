@@ -75,6 +75,10 @@ def enrol(method: Method) -> None:
     _method_of[method.state_type] = type(method)
 
 
+def is_method_state(state_type: type | None) -> bool:
+    return state_type in _method_of
+
+
 def follower(stage: Stage) -> Follower:
     if isinstance(stage, Link):
         return Follower(optax.chain(_chained(stage.before), _chained(stage.after)))
@@ -128,9 +132,8 @@ def split(stages: Sequence[Stage], state: Any) -> list[Any]:
         if not isinstance(state, stage.state_type):
             raise ValueError(
                 "This method needs the state that its own init made, not a "
-                f"{type(state).__name__}. Restore a checkpoint into tx.init(params) as the "
-                "target. To go on from a plain optimizer's state, use "
-                "tx.init(params)._replace(inner_state=that_state)."
+                f"{type(state).__name__}. To go on from another state, or from a checkpoint, use "
+                "cbopt.adopt_state(tx, params, that_state)."
             )
         states.append(state._replace(inner_state=None))
         state = state.inner_state

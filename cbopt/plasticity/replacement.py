@@ -174,8 +174,8 @@ class Replacement(Method):
         found = {name: record.age.shape for name, record in state.groups.items()}
         if found != expected:
             raise ValueError(
-                f"The state is for the units {found}, but these parameters have {expected}. Use "
-                "the units that the state was made with, or call init again. If shard_map splits "
+                f"The state is for the units {found}, but these parameters have {expected}. "
+                "Carry it over with cbopt.adopt_state(tx, params, state). If shard_map splits "
                 "the parameters, call init outside it and pass their PartitionSpecs as "
                 "param_specs=."
             )

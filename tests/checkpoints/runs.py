@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 
 import cbopt
 from tests.plasticity.methods import METHODS
-from tests.plasticity.networks import eager
+from tests.plasticity.networks import KEY, eager
 
 PARAMS = {
     "in": {"kernel": jnp.linspace(-1, 1, 12).reshape(3, 4), "bias": jnp.zeros(4)},
@@ -46,6 +46,7 @@ RUNS = {
     "by_path": cbopt.by_path({"*": ADAM, "*/bias": cbopt.sgd(0.01, 0.9)}),
     **{name: build(ADAM, UNITS) for name, build in METHODS.items()},
     "continual_backprop": eager(ADAM, UNITS, replacement_rate=0.25, utility="contribution"),
+    "selective_reinit": cbopt.selective_reinit(ADAM, key=KEY, threshold=0.2, every=2, robust=False),
     "tracked": eager(
         ADAM, UNITS, utility="adaptable_contribution", track_weights=True, fresh=PARAMS
     ),

@@ -1,49 +1,112 @@
-"""Checkpoints of every release open whole, and training goes on from them as it did then."""
+"""Checkpoints of every release open whole, and training goes on from them as it did then.
 
+`files_1` holds the states of `format_1` as 0.1 wrote them with each library, and `files_2` those
+of the other folders as 0.2 did.
+"""
+
+import contextlib
 import functools
+import io
 import pickle
 from pathlib import Path
 
 import chex
 import equinox as eqx
 import flax.serialization
+import jax
+import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from tests.checkpoints.runs import PARAMS, RUNS, params_of, stepper
+import cbopt
+from cbopt._core.paths import leaves_by_path
+from cbopt.adoption.releases import LAYOUTS
+from tests.checkpoints import recurrent
+from tests.checkpoints.runs import ADAM, RUNS, UNITS, params_of, stepper
+from tests.plasticity.methods import METHODS
 
 HERE = Path(__file__).resolve().parent
-FOLDERS = sorted(HERE.glob("format_*"))
+FILES = sorted(HERE.glob("files_*"))
 
 
 @functools.cache
-def restored(folder):
+def by_orbax():
     with ocp.StandardCheckpointer() as checkpointer:
-        names = checkpointer.metadata(folder).item_metadata.tree
-        target = {
-            name: {"params": params, "state": RUNS[name].init(params), "next_params": params}
-            for name, params in zip(names, map(params_of, names), strict=True)
-        }
-        return checkpointer.restore(folder, target)
+        folders = [checkpointer.restore(folder) for folder in sorted(HERE.glob("format_*"))]
+    return {name: run for runs in folders for name, run in runs.items()}
+
+
+@functools.cache
+def by_others():
+    """By name, the state as pickle, flax and Equinox give it."""
+    found = {}
+    for files in FILES:
+        pickled = pickle.loads((files / "states.pickle").read_bytes())
+        packed = flax.serialization.msgpack_restore((files / "states.msgpack").read_bytes())
+        with (files / "states.eqx").open("rb") as file:
+            for name in sorted(pickled):
+                leaves = [np.load(file) for _ in jax.tree.leaves(pickled[name])]
+                found[name] = pickled[name], packed[name], leaves
+    return found
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_training_goes_on(name):
-    saved = [restored(folder)[name] for folder in FOLDERS if name in restored(folder)]
-    assert saved, "every type of state needs a saved checkpoint"
-    for run in saved:
-        params, _ = stepper(RUNS[name])(run["params"], run["state"])
-        chex.assert_trees_all_close(params, run["next_params"], atol=1e-5)
+    run = by_orbax()[name]  # Every type of state needs a saved checkpoint.
+    state = cbopt.adopt_state(RUNS[name], run["params"], run["state"])
+    params, _ = stepper(RUNS[name])(run["params"], state)
+    chex.assert_trees_all_close(params, run["next_params"], atol=1e-5)
 
 
-def test_the_other_ways_of_saving_give_the_same_states():
-    """`files_1` holds the states of `format_1`, as that release wrote them with each library."""
-    expected = {name: run["state"] for name, run in restored(FOLDERS[0]).items()}
-    target, files = {name: RUNS[name].init(PARAMS) for name in expected}, HERE / "files_1"
-    for states in (
-        pickle.loads((files / "states.pickle").read_bytes()),
-        flax.serialization.from_bytes(target, (files / "states.msgpack").read_bytes()),
-        eqx.tree_deserialise_leaves(files / "states.eqx", target),
-    ):
-        chex.assert_trees_all_equal_structs(states, target)
-        chex.assert_trees_all_equal(states, expected)
+@pytest.mark.parametrize(
+    ("name", "tx"),
+    [
+        *RUNS.items(),
+        *((n, METHODS[n](ADAM, UNITS)) for n in ("continual_backprop", "selective_reinit")),
+    ],
+)
+def test_every_way_of_saving_gives_the_whole_state_or_fails(name, tx):
+    run, (pickled, packed, leaves) = by_orbax()[name], by_others()[name]
+    target, state = tx.init(params_of(name)), cbopt.adopt_state(tx, run["params"], run["state"])
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, target)
+    saved, found = leaves_by_path(run["state"]), leaves_by_path(state)
+    gone = {name for x in LAYOUTS for name in x.fields if name not in x.state_type._fields}
+    assert {path.rpartition("/")[2] for path in saved.keys() - found.keys()} <= gone
+    chex.assert_trees_all_equal(*({p: x[p] for p in saved if p in found} for x in (found, saved)))
+    others = [cbopt.adopt_state(tx, run["params"], x) for x in (pickled, packed, leaves)]
+
+    # Straight into the new target, it must fail unless it fills every field as it should.
+    with contextlib.suppress(ValueError):
+        others.append(flax.serialization.from_state_dict(target, packed))
+    with contextlib.suppress(RuntimeError, EOFError):
+        eqx.tree_serialise_leaves(file := io.BytesIO(), pickled)
+        others.append(eqx.tree_deserialise_leaves(io.BytesIO(file.getvalue()), target))
+    for other in others:
+        chex.assert_trees_all_equal(other, state)
+
+
+def test_a_state_whose_layout_has_not_changed_needs_no_adoption():
+    folder = HERE / "format_1_int8"
+    run = {"params": params_of("int8"), "state": RUNS["int8"].init(params_of("int8"))}
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(folder, {"int8": run | {"next_params": run["params"]}})
+    chex.assert_trees_all_equal(restored["int8"]["state"], by_others()["int8"][0])
+
+
+def test_the_old_default_utility_goes_on_as_the_new_one():
+    run, tx = by_orbax()["continual_backprop"], METHODS["continual_backprop"](ADAM, UNITS)
+    state = cbopt.adopt_state(tx, run["params"], run["state"])
+    (signals,) = (group.signals for group in state.groups.values())
+    np.testing.assert_array_equal(signals["deviation"], signals["magnitude"])
+    chex.assert_trees_all_close(stepper(tx)(run["params"], state)[0], run["next_params"], atol=1e-5)
+
+
+def test_a_state_of_the_first_release_gains_the_groups_that_it_did_not_find():
+    units = cbopt.find_units(recurrent.loss, recurrent.PARAMS)
+    saved = flax.serialization.msgpack_restore((FILES[0] / "recurrent.msgpack").read_bytes())
+    params, old, tx = saved["0"], saved["1"], recurrent.method(units)
+    assert (list(old["groups"]), list(units)) == (["a"], ["a", "b"])
+    state = cbopt.adopt_state(tx, params, old)
+    chex.assert_trees_all_equal(state.groups["a"]._asdict(), old["groups"]["a"])
+    report = cbopt.report(recurrent.train(tx, params, state)[1])
+    assert report["a"].replacements > state.groups["a"].replacements > 0 < report["b"].replacements

@@ -315,12 +315,12 @@ def test_adopting_into_int8_and_back(saved):
 def test_adopting_drops_nothing_and_makes_nothing_up(saved):
     params, state = saved
     for arguments, complaint in [
-        ((cbopt.lion(0.1), params, state), "tx must hold one cbopt.adam"),
-        ((INT8, params, optax.sgd(0.1).init(params)), "saved must hold one Adam"),
+        ((cbopt.lion(0.1), params, state), "'1/0/mu', .*would be lost"),
+        ((INT8, params, optax.sgd(0.1).init(params)), "nothing for AdamState"),
         ((INT8, params, (state, optax.ema(0.9).init(params))), "would be lost"),
         ((INT8, params, cbopt.adam(0.1, amsgrad=True).init(params)), "Set amsgrad=True"),
         ((INT8, {"kernel": params["kernel"]}, state), "params has no such leaf"),
-        ((INT8, {"kernal": params["kernel"]}, state), "nearest paths are 'kernel'"),
+        ((INT8, {"kernal": params["kernel"]}, state), "nearest paths are 'kernal'"),
     ]:
         with pytest.raises(ValueError, match=complaint):
             cbopt.adopt_state(*arguments)

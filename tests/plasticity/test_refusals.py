@@ -80,7 +80,7 @@ def test_by_init(build, message):
         ({"activations": HIDDEN | {"h1": (HIDDEN["h1"],)}}, "got a tuple"),
         ({"activations": HIDDEN | {"h1": cbopt.activation_stats(jnp.ones(3))}}, r"shape \(3,\)"),
         ({"params": None}, r"tx.update\(grads, state, params\)"),
-        ({"state": SGD.init(PARAMS)}, "inner_state=that_state"),
+        ({"state": SGD.init(PARAMS)}, "adopt_state"),
         ({"state": eager(SGD, {"h0": UNITS["h0"]}).init(PARAMS)}, "The state is for the units"),
         ({"state": eager(SGD, UNITS, utility="weight").init(PARAMS)}, "utility"),
         ({"state": eager(SGD, UNITS, fresh=PARAMS).init(PARAMS)}, "fresh"),

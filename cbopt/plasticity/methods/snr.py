@@ -101,8 +101,8 @@ class _Silences:
     def check(self, signals: Signals) -> None:
         if set(signals) != set(_SIGNALS):
             raise ValueError(
-                "This is another method's state, not snr's. Start from "
-                "tx.init(params)._replace(inner_state=state.inner_state)."
+                "This state is another method's, or an earlier release's. Carry it over with "
+                "cbopt.adopt_state(tx, params, state)."
             )
 
     def refresh(self, signals: Signals, measure: Measure) -> Signals:

@@ -133,8 +133,7 @@ def check_sources(spans: Iterable[Span], sources: Mapping[str, Any], copies: boo
     if {key: isinstance(source, Spread) for key, source in sources.items()} != expected:
         raise ValueError(
             "The state was made for other fresh weights: fresh=, an Axis(init=) or a group's "
-            "tensors have changed. Start from "
-            "tx.init(params)._replace(inner_state=state.inner_state)."
+            "tensors have changed. Carry it over with cbopt.adopt_state(tx, params, state)."
         )
 
 

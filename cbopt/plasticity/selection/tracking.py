@@ -71,8 +71,8 @@ class Tracker:
         if set(signals) != expected:
             raise ValueError(
                 f"The state tracks the signals {sorted(signals)}, but this utility needs "
-                f"{sorted(expected)}. After a change of utility or track_weights, start from "
-                "tx.init(params)._replace(inner_state=state.inner_state)."
+                f"{sorted(expected)}. After a change of utility or track_weights, carry it over "
+                "with cbopt.adopt_state(tx, params, state)."
             )
 
     def refresh(self, signals: Signals, measure: Measure) -> Signals:

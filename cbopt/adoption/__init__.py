@@ -1,0 +1,1 @@
+"""`adopt_state`: a saved state is read as parts, which are matched and then carried over."""

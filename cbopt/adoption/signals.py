@@ -1,0 +1,29 @@
+"""Carries the records of groups of units over to a method that rates or redraws them otherwise."""
+
+from cbopt.adoption.parts import Field
+from cbopt.plasticity.selection.utilities import AVERAGED_SIGNALS
+
+
+def fitted(saved: Field, new: Field) -> Field:
+    """The saved `groups`, without the readings that the new utility cannot go on from."""
+    kept = dict(saved)
+    for group in (path.removesuffix("/age") for path in new if path.endswith("/age")):
+        prefix = f"{group}/signals/"
+        old, wanted = (
+            {p.removeprefix(prefix) for p in x if p.startswith(prefix)} for x in (saved, new)
+        )
+        missing = wanted - old
+        if "deviation" in missing and "magnitude" in old:
+            # About a mean that starts at zero, the magnitude is the deviation's first estimate.
+            kept[f"{prefix}deviation"] = saved[f"{prefix}magnitude"]
+            missing -= {"deviation", "mean"}
+        # All averages share one weight, so none can start again without the others.
+        if old - wanted or missing & {*AVERAGED_SIGNALS, "utility"}:
+            kept = {
+                p: x
+                for p, x in kept.items()
+                if not p.startswith(prefix) and p != f"{group}/utility"
+            }
+        if f"{group}/budget" not in new:
+            kept.pop(f"{group}/budget", None)
+    return kept
