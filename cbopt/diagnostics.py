@@ -22,44 +22,63 @@ __all__ = [
 ]
 
 
-def dead_share(activations: ActivationStats | jax.Array) -> jax.Array:
+def dead_share(activations: ActivationStats | jax.Array, threshold: float = 0.0) -> jax.Array:
     """The share of units that were exactly zero on every example. The paper uses 2,000.
+
+    An array's entries that are not finite are left out. The share is NaN if no example was
+    counted, or if statistics have summed such entries.
 
     Args:
         activations: statistics, or an array with the units last.
+        threshold: the share of the examples on which such a unit may be nonzero. Dohare et al.
+            call units dormant at 0.01.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
         >>> float(cbopt.diagnostics.dead_share(jnp.array([[0.0, 1.0], [0.0, 0.0]])))
         0.5
     """
-    return dormant_share(activations, 0.0)
+    check(FRACTION, threshold=threshold)
+    stats = _stats(activations)
+    # The margin keeps 1 in 100 on the right side of 0.01, which float32 rounds down.
+    return _share(stats.active <= threshold * stats.count * (1 + 1e-6), stats)
 
 
-def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0.01) -> jax.Array:
-    """The share of units that were nonzero on at most `threshold` of the examples.
+def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0.025) -> jax.Array:
+    """The share of units whose mean |activation| is at most `threshold` times their layer's.
 
-    It is NaN if no example was counted. This is not the dormant fraction of Sokar et al., and it
-    reads zero with GELU or swish; `cbopt.probe` gives theirs.
+    This is the measure of Sokar et al. and of `cbopt.probe`, and works with any activation.
+    `activations` are as for `dead_share`.
 
     Examples:
-        >>> import cbopt, jax.numpy as jnp
-        >>> h = jnp.ones((100, 4)).at[1:, 0].set(0)
-        >>> float(cbopt.diagnostics.dormant_share(h))
+        >>> import cbopt, jax, jax.numpy as jnp
+        >>> float(cbopt.diagnostics.dormant_share(jax.nn.gelu(jnp.array([[-3.0, 1.0, 1.0, 2.0]]))))
         0.25
     """
     check(FRACTION, threshold=threshold)
+    stats = _stats(activations)
+    return _share(dormant_units(stats.abs_sum / jnp.maximum(stats.count, 1), threshold), stats)
+
+
+def dormant_units(magnitude: jax.Array, threshold: float) -> jax.Array:
+    """Which units are dormant, from their mean |activation| along the last axis."""
+    return magnitude <= threshold * magnitude.mean(-1, keepdims=True)
+
+
+def _stats(activations: ActivationStats | jax.Array) -> ActivationStats:
     if isinstance(activations, Mapping):
         raise ValueError(
             f"These are the activations of the groups {list(activations)}. Pass one group's, or "
             "all of them to cbopt.diagnostics.summary(activations=...)."
         )
-    stats = (
-        activations if isinstance(activations, ActivationStats) else activation_stats(activations)
-    )
-    # The margin keeps 1 in 100 on the right side of 0.01, which float32 rounds down.
-    dormant = stats.active <= threshold * stats.count * (1 + 1e-6)
-    return jnp.mean(dormant, dtype=jnp.float32, where=stats.count > 0)
+    if isinstance(activations, ActivationStats):
+        return activations
+    return activation_stats(activations, where=jnp.isfinite(jnp.asarray(activations)))
+
+
+def _share(flags: jax.Array, stats: ActivationStats) -> jax.Array:
+    share = jnp.mean(flags, dtype=jnp.float32, where=stats.count > 0)
+    return jnp.where(jnp.isfinite(stats.abs_sum).all(), share, jnp.nan)
 
 
 def effective_rank(h: jax.Array) -> jax.Array:

@@ -15,14 +15,25 @@ def with_singular_values(values):
     return jnp.asarray(left * values @ right.T, jnp.float32)
 
 
-def test_dead_and_dormant_shares_count_examples():
+def test_the_dead_share_counts_examples():
     h = (jnp.arange(1000)[:, None] < jnp.array([0, 1, 10, 11, 1000])) * -2.0
     for given in (h, h.reshape(10, 100, 5), cbopt.activation_stats(h)):
         assert jax.jit(diagnostics.dead_share)(given) == pytest.approx(1 / 5)
-        assert jax.jit(diagnostics.dormant_share)(given) == pytest.approx(3 / 5)
+        assert diagnostics.dead_share(given, 0.01) == pytest.approx(3 / 5)
     assert jnp.isnan(diagnostics.dead_share(cbopt.activation_stats(h, where=h > 0)))
     with pytest.raises(ValueError, match="threshold must be"):
         diagnostics.dormant_share(h, 5)
+
+
+def test_dormant_units_need_not_be_zero_and_a_nan_hides_none():
+    inputs = np.random.default_rng(0).normal(size=(200, 20)) - 6 * (np.arange(20) < 18)
+    for share, h in [
+        (diagnostics.dormant_share, jax.nn.gelu(inputs)),
+        (diagnostics.dead_share, jax.nn.relu(inputs)),
+    ]:
+        broken = h.at[0].set(jnp.nan)
+        assert [*map(share, (h, cbopt.activation_stats(h), broken))] == [pytest.approx(0.9)] * 3
+        assert jnp.isnan(share(cbopt.activation_stats(broken)))
 
 
 def test_ranks_follow_the_singular_values():

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import cbopt
+from cbopt.health import batches
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 X = RNG.normal(size=(300, 6)).astype("f4")
@@ -120,6 +121,77 @@ def test_the_direct_test_tells_a_dead_network_from_a_fresh_one():
     assert dead.refit["unfitted"] == pytest.approx(1) and dead.refit["unfitted_fresh"] < 0.6
     assert dead.losing_plasticity
     assert not cbopt.probe(mlp(jax.nn.relu), fresh, X, fresh=fresh, earlier=fresh).losing_plasticity
+
+
+def test_values_that_are_not_finite_are_left_out_and_named():
+    model, x = mlp(jax.nn.relu), X.copy()
+    x[0, 0] = np.nan
+    params = PARAMS | {"b": np.float32([-50] * 7 + [0])}
+    health = cbopt.probe(model, params, x, fresh=PARAMS)
+    clean = by_hand(np.maximum(X[1:] @ params["w"] + params["b"], 0), params["w"])
+    assert_measures(health.layers["w"], clean | {"dead": 7 / 8, "nonfinite": 1 / 300})
+    assert health.losing_plasticity and health.verdict.startswith("0.333% of the values")
+    assert np.isfinite([*health.scalars().values()]).all()
+    diverged = cbopt.probe(model, PARAMS | {"b": PARAMS["b"] * np.nan}, X)
+    assert "diverged" in diverged.verdict and np.isnan(diverged.layers["w"]["dead"])
+
+
+def test_masked_logits_do_not_count():
+    def model(p, x):
+        return jnp.concatenate([mlp(jax.nn.relu)(p, x), jnp.tile(masks, (len(x), 1))], -1)
+
+    masks, params = jnp.array([-jnp.inf, -1e9, -1e4]), PARAMS | {"b": np.zeros(8, "f4")}
+    health = cbopt.probe(model, params, X, fresh=params)
+    size = np.sqrt(np.mean(mlp(jax.nn.relu)(params, X) ** 2))
+    assert_measures(health.outputs["output"], {"size": size, "nonfinite": 0})
+    assert health.refit["unfitted"] < 0.95 and health.verdict.startswith("No clear sign")
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "is_losing"), [(0.01, 1, False), (0, 9, True), (1, 9, True)]
+)
+def test_growth_counts_from_the_usual_size(start, end, is_losing):
+    head = np.full((8, 3), 8**-0.5, "f4")
+    earlier, now = (PARAMS | {"b": np.zeros(8, "f4"), "out": k * head} for k in (start, end))
+    assert cbopt.probe(mlp(jnp.tanh), now, X, earlier=earlier).losing_plasticity == is_losing
+
+
+@pytest.mark.parametrize(("growth", "is_losing"), [(1, False), (4, True)])
+def test_a_fallen_rank_counts_once_the_weights_have_grown(growth, is_losing):
+    # A large bias makes all examples alike, as when a language model has learnt letter counts.
+    earlier = PARAMS | {"b": np.zeros(8, "f4")}
+    now = earlier | {"b": np.full(8, 50, "f4"), "out": growth * PARAMS["out"]}
+    health = cbopt.probe(mlp(jax.nn.relu), now, X, earlier=earlier)
+    assert health.losing_plasticity == is_losing and "rank of w has fallen" in health.verdict
+
+
+NEIGHBOURS = RNG.integers(0, len(X), (len(X), 2))
+ADJACENCY = np.eye(len(X), dtype="f4")[NEIGHBOURS].sum(1)
+MIXERS = {
+    "adjacency": (lambda x, adjacency: adjacency @ x, [ADJACENCY]),
+    "closure": (lambda x: x[NEIGHBOURS].sum(1), []),
+    "neighbours": (lambda x, near: x[near].sum(1), [NEIGHBOURS]),
+    "messages": (lambda x, to: jax.ops.segment_sum(x, to, len(x)), [NEIGHBOURS[:, 0]]),
+    "attention": (lambda x: jax.nn.softmax(x @ x.T) @ x, []),
+    "recurrence": (lambda x: jax.lax.scan(lambda h, x: (h + x, h), x[0] * 0, x)[1], []),
+}
+
+
+@pytest.mark.parametrize(("mix", "others"), MIXERS.values(), ids=MIXERS)
+def test_a_graph_or_a_sequence_is_not_cut(mix, others):
+    def model(p, *args):
+        return mlp(jax.nn.relu)(p, mix(*args))
+
+    h = np.maximum(mix(jnp.asarray(X), *others) @ PARAMS["w"] + PARAMS["b"], 0)
+    health = cbopt.probe(model, PARAMS, X, *others, batch_size=16)
+    assert_measures(health.layers["w"], by_hand(h, PARAMS["w"]))
+    assert not batches.are_separate(model, PARAMS, (X, *others))
+
+
+def test_the_examples_of_a_transformer_are_separate():
+    model = nn.Sequential([nn.Embed(9, 8), nn.Conv(8, 3), nn.MultiHeadAttention(2), nn.LayerNorm()])
+    tokens = np.zeros((2, 5), int)
+    assert batches.are_separate(model.apply, jax.eval_shape(model.init, KEY, tokens), (tokens,))
 
 
 def test_memory_does_not_grow_with_the_batch():

@@ -20,11 +20,13 @@ class Layer(NamedTuple):
         weights: by path, the stack axes of each tensor that computes the layer.
         group: says which weights read its activations; `None` if none does, as for a head.
         resettable: whether `find_units` finds its units.
+        fan_in: that of its widest weight. For an embedding, the length of a row.
     """
 
     weights: dict[str, tuple[int, ...]]
     group: Group | None
     resettable: bool
+    fan_in: int
 
 
 def find_layers(fn: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -> dict[str, Layer]:
@@ -37,15 +39,16 @@ def find_layers(fn: Callable[..., Any], params: PyTree, args: tuple[Any, ...]) -
     with warnings.catch_warnings(action="ignore"):  # They advise on matrices=, which is not here.
         matrices = find_matrices(fn, params, *args)
     groups = resolve(found, leaves_by_path(params)) if found else {}
-    layers = {
-        name: Layer({span.path: span.stack for span in group.incoming}, group, True)
-        for name, group in groups.items()
-    }
+    fans = {p: m.fans(wiring.shapes[p])[m.role == "embedding"] for p, m in matrices.items()}
+    layers = {}
+    for name, group in groups.items():
+        weights = {span.path: span.stack for span in group.incoming}
+        layers[name] = Layer(weights, group, True, max(fans.get(path, 1) for path in weights))
     covered = {path for layer in layers.values() for path in layer.weights}
     for path in matrices.keys() - covered:
         name = path.replace(".", "_")
         layers[name] = Layer(
-            {path: matrices[path].stack}, _as_read(name, path, matrices, wiring), False
+            {path: matrices[path].stack}, _as_read(name, path, matrices, wiring), False, fans[path]
         )
     return in_reading_order(layers)
 

@@ -11,8 +11,8 @@ import optax
 from cbopt._core.meshes import replicated
 from cbopt._core.paths import PyTree, leaves_by_path, nearest
 from cbopt._core.validation import FRACTION, check, check_static_int
-from cbopt.diagnostics import rank_of_spectrum
-from cbopt.health import refit, sums
+from cbopt.diagnostics import dormant_units, rank_of_spectrum
+from cbopt.health import batches, refit, sums
 from cbopt.health.layers import Layer, find_layers
 from cbopt.health.result import Health, Measures, Row
 
@@ -43,8 +43,8 @@ def probe(
             same random numbers to their outputs, for 500 steps on the first 128 examples.
         optimizer: for that test. The default is `optax.adam(1e-3)`.
         threshold: a unit is dormant if its mean |activation| is at most this share of its layer's.
-        batch_size: more examples than this are run in pieces, if all of `args` have them on their
-            first axis. Pass `None` if that axis is not a batch.
+        batch_size: more examples than this are run in pieces, if the model treats the entries of
+            its inputs' first axis separately. `None` always runs them whole.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp
@@ -65,6 +65,10 @@ def probe(
     for name, other in {"earlier": earlier, "fresh": fresh}.items():
         _check_alike(name, other, params)
     layers = find_layers(fn, params, args)
+    if batch_size is not None:
+        most = batch_size if fresh is None else min(batch_size, refit.EXAMPLES)
+        if batches.length(args) <= most or not batches.are_separate(fn, params, args):
+            batch_size = None
 
     def measure(params: PyTree, args: tuple[Any, ...], earlier: PyTree, fresh: PyTree) -> Health:
         now, outputs = _measures(fn, params, args, layers, threshold, batch_size)
@@ -77,8 +81,8 @@ def probe(
                         measures[new] = jnp.where(is_same, 1, measures[old] / then[name][old])
         fits = {}
         if fresh is not None:
-            few, tx = _examples(args, slice(refit.EXAMPLES)), optimizer or optax.adam(1e-3)
-            few = args if batch_size is None else few
+            few = args if batch_size is None else batches.examples(args, slice(refit.EXAMPLES))
+            tx = optimizer or optax.adam(1e-3)
             models = {"unfitted": params, "unfitted_fresh": fresh}.items()
             fits = {name: refit.unfitted(fn, model, few, tx) for name, model in models}
         weights = leaves_by_path(params)
@@ -106,36 +110,6 @@ def _check_alike(name: str, other: PyTree, params: PyTree) -> None:
             )
 
 
-def _batch_length(args: tuple[Any, ...]) -> int:
-    """The length of the first axis that all inputs share, or 0 if they are no batch."""
-    arrays = [x for x in jax.tree.leaves(args) if getattr(x, "ndim", 0)]
-    is_batch = any(x.ndim > 1 for x in arrays) and len({len(x) for x in arrays}) == 1
-    return len(arrays[0]) if is_batch else 0
-
-
-def _examples(args: tuple[Any, ...], part: slice) -> tuple[Any, ...]:
-    if not _batch_length(args):
-        return args
-    return jax.tree.map(lambda x: replicated(x)[part] if getattr(x, "ndim", 0) else x, args)
-
-
-def _in_pieces(add_up: Callable[[Any], sums.Sums], args: tuple[Any, ...], size: int | None) -> Any:
-    length = _batch_length(args)
-    if size is None or length <= size:
-        return add_up(args)
-
-    def piece(index: jax.Array) -> tuple[Any, ...]:
-        def cut(x: Any) -> Any:
-            return jax.lax.dynamic_slice_in_dim(replicated(x), index * size, size)
-
-        return jax.tree.map(lambda x: cut(x) if getattr(x, "ndim", 0) else x, args)
-
-    rest = length % size or size  # The first piece starts the sums.
-    start = add_up(_examples(args, slice(length - rest, length)))
-    pieces = (length - rest) // size
-    return jax.lax.fori_loop(0, pieces, lambda i, x: optax.tree.add(x, add_up(piece(i))), start)
-
-
 def _measures(
     fn: Callable[..., Any],
     params: PyTree,
@@ -146,15 +120,16 @@ def _measures(
 ) -> tuple[dict[str, Measures], dict[str, Measures]]:
     groups = {name: layer.group for name, layer in layers.items() if layer.group}
     add_up = functools.partial(sums.summed, fn, params, groups=groups)
-    by_layer, by_output = _in_pieces(add_up, args, batch_size)
+    by_layer, by_output = batches.in_pieces(add_up, args, batch_size)
     weights = leaves_by_path(params)
     measures = {name: {"weight_size": _size(layer, weights)} for name, layer in layers.items()}
     for name, found in by_layer.items():
         measures[name] |= _of_activations(found, threshold)
     outputs = {
         f"output_{index}" if len(by_output) > 1 else "output": {
-            "size": jnp.sqrt(y.squares / y.examples),
-            "saturated": y.saturated / y.examples,
+            "size": jnp.sqrt(y.squares / (y.examples - y.nonfinite)),
+            "saturated": y.saturated / (y.examples - y.nonfinite),
+            "nonfinite": y.nonfinite / y.examples,
         }
         for index, y in enumerate(by_output)
     }
@@ -163,14 +138,16 @@ def _measures(
 
 def _of_activations(found: sums.LayerSums, threshold: float) -> Measures:
     # An expert that no example was routed to is idle, like a dead one.
-    count = jnp.maximum(found.stats.count, 1)
-    magnitude = found.stats.abs_sum / count
+    count = jnp.maximum(found.stats.count - found.nonfinite.sum, 1)
     flags = {
-        "dormant": magnitude <= threshold * magnitude.mean(-1, keepdims=True),
+        "dormant": dormant_units(found.stats.abs_sum / count, threshold),
         "dead": found.stats.active == 0,
         "saturated": found.saturated.sum >= 0.9 * count,
     }
-    measures = {name: flag.mean(-1, dtype=jnp.float32) for name, flag in flags.items()}
+    # A unit that was never finite is none of these.
+    is_seen = (found.nonfinite.sum == 0) | (found.nonfinite.sum < found.stats.count)
+    measures = {key: x.mean(-1, dtype=jnp.float32, where=is_seen) for key, x in flags.items()}
+    measures["nonfinite"] = found.nonfinite.sum.sum(-1) / jnp.maximum(found.stats.count.sum(-1), 1)
     if found.gram is not None:
         squares = jnp.linalg.eigvalsh(found.gram)
         # Below this they are float32's rounding, which the root would magnify.
@@ -192,4 +169,4 @@ def _size(layer: Layer, weights: dict[str, Any]) -> jax.Array:
 def _row(name: str, layer: Layer, weights: dict[str, Any]) -> Row:
     path, stack = next(iter(layer.weights.items()))
     shape = tuple(weights[path].shape[axis] for axis in stack)
-    return Row(name, shape, layer.group.size if layer.group else 0, layer.resettable)
+    return Row(name, shape, layer.group.size if layer.group else 0, layer.resettable, layer.fan_in)

@@ -42,6 +42,7 @@ class Row(NamedTuple):
     stack: tuple[int, ...]
     units: int
     resettable: bool
+    fan_in: int
 
 
 @jax.tree_util.register_dataclass
@@ -55,10 +56,11 @@ class Health:
     Attributes:
         layers: by layer, its measures, each with one value for each member of the layer's stack.
             `dormant`, `dead` and `saturated` are shares of its units, and `rank` is the effective
-            rank of its activations. `weight_size` is a root mean square. With `earlier`, there
-            are also the ratios `rank_kept` and `weight_growth`.
-        outputs: for each output, its root mean square `size`, and the share of examples on which
-            it is `saturated`.
+            rank of its activations. These leave out the share that is `nonfinite`.
+            `weight_size` is a root mean square. With `earlier`, there are also the ratios
+            `rank_kept` and `weight_growth`.
+        outputs: for each output, its root mean square `size`, and the shares of examples on
+            which it is `saturated` and `nonfinite`. Masked logits do not count.
         refit: with `fresh`, the share of random targets' variance that is left `unfitted`, and
             `unfitted_fresh`.
 
@@ -144,7 +146,13 @@ class Health:
         return self._series()[-1]
 
     def _evidence(self) -> tuple[dict[str, dict[str, float]], dict[str, float]]:
-        members = {name: {k: float(x) for k, x in m.items()} for name, _, m in self._members()}
+        members = {
+            name: {key: float(x) for key, x in measures.items()} | {"fan_in": row.fan_in}
+            for name, row, measures in self._members()
+        }
+        members |= {
+            f"the {k}": {"nonfinite": float(y["nonfinite"])} for k, y in self.outputs.items()
+        }
         return members, {key: float(x) for key, x in self.refit.items()}
 
     def _table(self) -> tuple[list[list[str]], list[str]]:

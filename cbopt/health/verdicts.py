@@ -22,6 +22,9 @@ SIGNS = {
     "weight_growth": Sign(7.0, "the weights of {layer} have grown {value:.1f} times"),
 }
 _LEAST_FIT = 0.6
+# A network first learns its mean output, and its ranks dip. It is young up to this growth.
+_YOUNG = 2.0
+_MOST_NONFINITE = 0.5
 
 
 class Verdict(NamedTuple):
@@ -30,27 +33,54 @@ class Verdict(NamedTuple):
 
 
 def worst(layers: Layers, key: str, falls: bool = False) -> tuple[float, str] | None:
-    values = [(measures[key], name) for name, measures in layers.items() if key in measures]
-    # Weights that began at zero have grown without bound, which says nothing.
+    values = [(_value(found, key), name) for name, found in layers.items() if key in found]
+    # A rank that began at zero gives no ratio.
     return (min if falls else max)((x for x in values if math.isfinite(x[0])), default=None)
 
 
+def _value(measures: Mapping[str, float], key: str) -> float:
+    """Growth counts only from a layer's usual size on, since heads and others may start far below.
+
+    That is the size of torch's and Equinox's initial weights, the smallest in common use.
+    """
+    if key != "weight_growth":
+        return measures[key]
+    return min(measures[key], measures["weight_size"] * math.sqrt(3 * measures["fan_in"]))
+
+
 def judge(layers: Layers, refit: Mapping[str, float]) -> Verdict:
-    if broken := [
-        name for name, found in layers.items() if not math.isfinite(found["weight_size"])
-    ]:
+    sizes = {name: found.get("weight_size", 0.0) for name, found in layers.items()}
+    if broken := [name for name, size in sizes.items() if not math.isfinite(size)]:
         text = f"The weights of {broken[0]} are not finite. Training has diverged: lower its rate."
         return Verdict(True, text)
-    signs = []
+    share, name = worst(layers, "nonfinite") or (0.0, "")
+    if not share:
+        return _by_signs(layers, refit)
+    gaps = f"{100 * share:.3g}% of the values of {name} are not finite"
+    if share > _MOST_NONFINITE:
+        return Verdict(True, f"{gaps}. Unless the inputs hold NaN, training has diverged.")
+    is_losing, text = _by_signs(layers, refit)
+    return Verdict(is_losing, f"{gaps}, and were left out: check the inputs. {text}")
+
+
+def _by_signs(layers: Layers, refit: Mapping[str, float]) -> Verdict:
+    signs, usual = [], "these are within the usual range"
+    growth, _ = worst(layers, "weight_growth") or (0.0, "")
     for key, sign in SIGNS.items():
         found = worst(layers, key, sign.falls)
         if found and (found[0] < sign.limit if sign.falls else found[0] > sign.limit):
-            signs.append(sign.wording.format(value=found[0], layer=found[1]))
+            wording = sign.wording.format(value=found[0], layer=found[1])
+            if key == "rank_kept" and growth <= _YOUNG:
+                usual = f"while {wording}, ranks often dip this early in training"
+            else:
+                signs.append(wording)
     direct = ""
     if refit:
         own, fresh = (1 - refit[key] for key in ("unfitted", "unfitted_fresh"))
         direct = f"it fits {own:.0%} of new random targets, and a fresh network {fresh:.0%}"
         signs += [direct] * (own < _LEAST_FIT * fresh)
+        if math.isnan(own + fresh):
+            direct = "the outputs were not finite, so it gave no result"
     if signs:
         return Verdict(
             True,
@@ -67,5 +97,5 @@ def judge(layers: Layers, refit: Mapping[str, float]) -> Verdict:
     return Verdict(
         False,
         "No clear sign of lost plasticity. Healthy networks also have dormant units and growing "
-        f"weights, and these are within the usual range; a mild loss would not show.{hint}",
+        f"weights, and {usual}; a mild loss would not show.{hint}",
     )
