@@ -15,6 +15,8 @@ from cbopt.suite.errors import InputError
 
 _SUBFOLDERS = ("*", "raw/*", "*/*", "*/raw/*")  # torchvision writes <root>/<Name>/raw
 _IDX_NAME = re.compile(r"(.*train-)images[-.]idx3-ubyte(\.gz)?", re.IGNORECASE)
+_OVERSHOOT = 0.25  # of the range: rounding leaves a little, and bicubic resizing up to this much
+_DARKEST = 32  # the least that the brightest pixel of a data set can be, out of 255
 _READ_ERRORS = (OSError, EOFError, zlib.error, zipfile.BadZipFile)
 
 
@@ -36,10 +38,10 @@ def load(source: Path, side: int | None = None) -> tuple[np.ndarray, np.ndarray]
         )
     if not images.size:
         raise InputError(f"{images_file}: it holds no images")
-    pixels = _scaled(images, images_file)
+    pixels = _opaque(_scaled(images, images_file))
     if side is not None:
-        pixels = _reduced(pixels.reshape(images.shape), side, images_file)
-    return pixels, _classes(labels, labels_file)
+        pixels = _reduced(pixels, side, images_file)
+    return pixels.reshape(len(pixels), -1), _classes(labels, labels_file)
 
 
 def _locate(source: Path) -> Path:
@@ -112,7 +114,7 @@ def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
             raise InputError(f"{path}: it needs the arrays x_train and y_train, but has {names}")
         with np.load(path) as arrays:
             images, labels = np.asarray(arrays["x_train"]), np.asarray(arrays["y_train"])
-    except (*_READ_ERRORS, ValueError, MemoryError) as error:
+    except (*_READ_ERRORS, ValueError, MemoryError, OverflowError) as error:
         raise InputError(f"{path}: truncated, or not a .npz file of numbers ({error})") from error
     if images.ndim < 2 or labels.ndim == 0 or math.prod(labels.shape[1:]) != 1:
         raise InputError(
@@ -123,10 +125,29 @@ def _read_npz(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scaled(images: np.ndarray, path: Path) -> np.ndarray:
-    if images.dtype.kind not in "buif" or not 0 <= images.min() <= images.max() <= 255:
+    if images.dtype.kind not in "buif":
         raise InputError(f"{path}: pixels must be numbers from 0 to 255, or from 0 to 1")
-    scale = 255 if images.max() > 1 else 1
-    return images.reshape(len(images), -1).astype(np.float32) / np.float32(scale)
+    low, high = float(images.min()), float(images.max())
+    scale = 1 if high <= 1 + _OVERSHOOT else 255
+    # Floats that end just above 1 may be standardised, or on either scale.
+    is_unclear = images.dtype.kind == "f" and scale == 255 and high < _DARKEST
+    if is_unclear and (images % 1).any():
+        raise InputError(
+            f"{path}: the brightest pixel is {high:.4g}; scale them to end at 1 or 255"
+        )
+    slack = _OVERSHOOT * scale if images.dtype.kind == "f" else 0
+    if not -slack <= low <= high <= scale + slack:
+        raise InputError(
+            f"{path}: pixels must be numbers from 0 to 255, or from 0 to 1; these are from "
+            f"{low:.4g} to {high:.4g}"
+        )
+    return np.clip(images.astype(np.float32) / np.float32(scale), 0, 1)
+
+
+def _opaque(images: np.ndarray) -> np.ndarray:
+    """Images with an alpha channel as they look on black, which is MNIST's background."""
+    has_alpha = images.ndim == 4 and images.shape[-1] in (2, 4)
+    return images[..., :-1] * images[..., -1:] if has_alpha else images
 
 
 def _reduced(images: np.ndarray, side: int, path: Path) -> np.ndarray:
@@ -136,9 +157,7 @@ def _reduced(images: np.ndarray, side: int, path: Path) -> np.ndarray:
             "needs height × width, or height × width × channels"
         )
     grey = images.mean(-1) if images.ndim == 4 else images
-    return np.asarray(jax.image.resize(grey, (len(grey), side, side), "linear")).reshape(
-        -1, side**2
-    )
+    return np.asarray(jax.image.resize(grey, (len(grey), side, side), "linear"))
 
 
 def _classes(labels: np.ndarray, path: Path) -> np.ndarray:

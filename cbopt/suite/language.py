@@ -2,6 +2,7 @@
 
 import dataclasses
 import pydoc_data.topics
+import unicodedata
 from pathlib import Path
 
 import jax
@@ -21,10 +22,11 @@ def load(source: Path | None) -> np.ndarray:
         text = " ".join(topic for _, topic in sorted(pydoc_data.topics.topics.items()))
     else:
         try:
-            text = source.expanduser().read_text(encoding="utf-8")
+            text = source.expanduser().read_text(encoding="utf-8-sig")
         except (UnicodeDecodeError, OSError) as error:
             raise InputError(f"{source}: expected a file of UTF-8 text ({error})") from error
-    codes = np.frombuffer(" ".join(text.lower().split()).encode("utf-32-le"), np.uint32)
+    text = unicodedata.normalize("NFC", text.lower())
+    codes = np.frombuffer(" ".join(text.split()).encode("utf-32-le"), np.uint32)
     if len(codes) < 2 * _PASSAGE:
         raise InputError(f"{source}: it has {len(codes)} characters; give {2 * _PASSAGE} or more")
     _, kinds, counts = np.unique(codes, return_inverse=True, return_counts=True)

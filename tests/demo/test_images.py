@@ -1,10 +1,12 @@
 import gzip
+import io
 import struct
+import zipfile
 
 import numpy as np
 import pytest
 
-from cbopt.suite import images
+from cbopt.suite import images, language
 from cbopt.suite.errors import InputError
 
 PIXELS = np.arange(5 * 2 * 3, dtype=np.uint8).reshape(5, 2, 3) * 8
@@ -54,10 +56,53 @@ def test_files_as_people_have_them(files, source, tmp_path):
     np.testing.assert_array_equal(y, LABELS)
 
 
+def loaded(folder, pixels, side=None):
+    write(folder, {"d.npz": {"x_train": pixels, "y_train": LABELS}})
+    return images.load(folder, side)[0]
+
+
+@pytest.mark.parametrize("scale", [1, 255])
+@pytest.mark.parametrize(("stray", "kept"), [(1.0000001, 1), (1.1, 1), (-1e-7, 0)])
+def test_a_pixel_just_out_of_range_changes_no_other(stray, kept, scale, tmp_path):
+    pixels, expected = PIXELS / 255, PIXELS.reshape(5, 6) / 255
+    pixels[0, 0, 0], expected[0, 0] = stray, kept
+    np.testing.assert_allclose(loaded(tmp_path, scale * pixels), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("colours", [1, 3])
+def test_alpha_is_no_colour(colours, tmp_path):
+    full = np.full_like(PIXELS, 255)
+    for side in (None, 2):
+        expected = loaded(tmp_path, np.stack([PIXELS] * colours, -1), side)
+        for colour, alpha in [(PIXELS, full), (full, PIXELS)]:
+            found = loaded(tmp_path, np.stack([colour] * colours + [alpha], -1), side)
+            np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("text", ["\ufeffcafé é ", "cafe\u0301 e\u0301 ", "CAFÉ\r\nÉ\t"])
+def test_text_has_the_same_tokens_however_it_was_saved(text, tmp_path):
+    (tmp_path / "text").write_bytes((text + "café é " * 99).encode())
+    # By falling count, and then by code point: é, the space, a, c and f.
+    assert language.load(tmp_path / "text").tolist() == ([3, 2, 4, 0, 1, 0, 1] * 100)[:-1]
+
+
+def claiming(shape):
+    archive, header = io.BytesIO(), io.BytesIO()
+    fields = {"descr": "|u1", "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    with zipfile.ZipFile(archive, "w") as files:
+        for name in ("x_train.npy", "y_train.npy"):
+            files.writestr(name, header.getvalue())
+    return {"d.npz": archive.getvalue()}
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
         ({}, "holds no train-images"),
+        *((claiming((n, 28, 28)), "d.npz: truncated") for n in (10**20, 10**15, 2**63, -1)),
+        ({"d.npz": {"x_train": PIXELS / 99, "y_train": LABELS}}, "d.npz: the brightest.* 2.343"),
+        ({"d.npz": {"x_train": PIXELS / 128 - 1, "y_train": LABELS}}, "d.npz: pixels.* -1 to"),
         ({X_NAME: X}, f"{Y_NAME}.*no such file"),
         (PLAIN | {X_NAME: X[:-1]}, f"{X_NAME}: truncated; its header claims 30 bytes.*holds 29"),
         (PLAIN | {X_NAME: X[:9]}, f"{X_NAME}: truncated"),
