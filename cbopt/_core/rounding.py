@@ -69,17 +69,17 @@ def rounded(x: jax.Array, dtype: DTypeLike, dither: Dither | None, stream: int =
 
 
 def clock(params: PyTree, states: PyTree) -> jax.Array | None:
-    """A number that changes with every step, from the counts and seeds in any `states`.
+    """The counts and seeds in any `states`, as one number. None if no parameter is narrow.
 
-    None if no parameter is narrow.
+    It is empty if there are none.
     """
     if not any(map(is_narrow, jax.tree.leaves(params))):
         return None
-    total = jnp.zeros((), jnp.uint32)
+    total = jnp.zeros(0, jnp.uint32)
     for keys, leaf in jax.tree.leaves_with_path(states):
         is_named = bool(keys) and getattr(keys[-1], "name", None) in ("count", "seed")
         if is_named and jnp.issubdtype(jnp.result_type(leaf), jnp.integer) and np.size(leaf) <= 2:
-            total = scramble(total + jnp.asarray(leaf).astype(jnp.uint32).sum(dtype=jnp.uint32))
+            total = scramble(_checksum(total) + _checksum(leaf))
     return total
 
 
@@ -87,9 +87,13 @@ def moved(before: jax.Array, value: jax.Array, time: jax.Array | None, path: str
     """`value` in the dtype of the weights that it replaces. With a `clock`, without bias."""
     if time is None or not is_narrow(before):
         return value.astype(before.dtype)
-    # The weights join in, since a state may hold no count, and two methods may move them in turn.
-    bits = jax.lax.stop_gradient(before).astype(jnp.float32).view(jnp.uint32) >> 13
-    return rounded(value, before.dtype, Dither.of(time + bits.sum(dtype=jnp.uint32), f"~{path}"))
+    if not time.size:  # Only the weights tell one step from the next.
+        time = _checksum(jax.lax.stop_gradient(before).view(f"u{before.dtype.itemsize}"))
+    return rounded(value, before.dtype, Dither.of(time, f"~{path}"))
+
+
+def _checksum(x: ArrayLike) -> jax.Array:
+    return jnp.asarray(x).astype(jnp.uint32).sum(dtype=jnp.uint32)
 
 
 def exact_updates(params: PyTree, updates: PyTree, states: PyTree) -> PyTree:
