@@ -34,9 +34,17 @@ if(MSVC OR NOT "cxx_std_17" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
 endif()
 
 find_package(Python COMPONENTS Interpreter)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
-  OUTPUT_VARIABLE jaxlib_folder OUTPUT_STRIP_TRAILING_WHITESPACE)
+# The jaxlib that will run the kernels has the right headers. pip hides it from an isolated build
+# by PYTHONPATH, which -E ignores. Only where none is installed does the build's own stand in.
+foreach(flags "-E;-c" "-c")
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" ${flags} "import jaxlib; print(jaxlib.__path__[0])"
+    OUTPUT_VARIABLE jaxlib_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(EXISTS "${jaxlib_folder}/include/xla/ffi/api/ffi.h")
+    message(STATUS "Building cbopt's CPU kernels on the headers of ${jaxlib_folder}")
+    break()
+  endif()
+endforeach()
 if(NOT EXISTS "${jaxlib_folder}/include/xla/ffi/api/ffi.h")
   skip_kernels("${Python_EXECUTABLE} has no jaxlib, whose headers they need")
 endif()

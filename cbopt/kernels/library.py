@@ -60,5 +60,8 @@ def _register() -> str | None:
             entry_point = jax.ffi.pycapsule(getattr(library, name))
             jax.ffi.register_ffi_target(name, entry_point, platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:
-        return f"{built} failed to load ({error}). Reinstall cbopt to rebuild it."
+        return (
+            f"{built} failed to load ({error}). To rebuild it for this jaxlib, reinstall cbopt "
+            "from source with pip install --force-reinstall --no-deps --no-cache-dir."
+        )
     return None
