@@ -101,12 +101,24 @@ def test_roles_in_the_suites_networks(network, x, tables):
         lambda table, tokens: table[tokens],
         lambda table, tokens: jax.nn.one_hot(tokens, 9) @ table,
         lambda table, tokens: jnp.einsum("vd,btv->btd", table, jnp.eye(9)[tokens]),
+        lambda table, tokens: (jax.nn.one_hot(tokens, 9) * (tokens > 0)[..., None]) @ table,
+        lambda table, tokens: jnp.where(tokens[..., None] == jnp.arange(9), 1.0, 0.0) @ table,
+        lambda table, tokens: jnp.zeros((2, 9)).at[jnp.arange(2), tokens[:, 0]].set(1) @ table,
     ],
 )
 def test_a_table_is_an_embedding_however_its_rows_are_picked(rows):
     params = {"a": jnp.ones((9, 4)), "b": jnp.ones((4, 2))}
     found = cbopt.find_matrices(lambda p, x: jnp.tanh(rows(p["a"], x)) @ p["b"], params, TOKENS)
     assert found == {"a": Matrix(0, 1, role="embedding"), "b": Matrix(0, 1, role="head")}
+
+
+def test_masked_data_is_no_lookup():
+    def model(p, x):
+        kept = x[:, :1] == 1
+        return jnp.tanh((x * kept) @ p["a"] + jnp.where(x == 1, x, 0) @ p["b"]) @ p["c"]
+
+    found = cbopt.find_matrices(model, dict.fromkeys("abc", jnp.ones((4, 4))), jnp.ones((2, 4)))
+    assert [matrix.role for matrix in found.values()] == ["hidden", "hidden", "head"]
 
 
 @pytest.mark.parametrize("features", [8, 16])

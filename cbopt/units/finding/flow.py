@@ -116,7 +116,7 @@ class Flow:
         route: the expert that computed each entry's wire, if that is known.
         value: for integers, a number that only arrays with the same values share.
         is_zero: whether it is a constant zero.
-        is_one_hot: whether it is the result of a test for equality, so that a product picks rows.
+        is_one_hot: whether it marks places, as a test for equality does, so a product picks rows.
     """
 
     wires: Grid | None = None

@@ -40,7 +40,7 @@ def interpret(wiring: Wiring, body: jaxprs.Body, flows: Sequence[Flow]) -> list[
     for eqn in jaxpr.eqns:
         name, operands = jaxprs.name(eqn), [*map(read, eqn.invars)]
         results = _RULES.get(name, rules.opaque)(wiring, eqn, operands)
-        if name == "eq" or (name in _KEEP_ONE_HOT and operands[0].is_one_hot):
+        if _gives_one_hot(eqn, operands):
             results = [dataclasses.replace(flow, is_one_hot=True) for flow in results]
         values = [flow.value for flow in operands]
         is_repeatable = name in _REPEATABLE and len(results) == 1 and None not in values
@@ -48,6 +48,18 @@ def interpret(wiring: Wiring, body: jaxprs.Body, flows: Sequence[Flow]) -> list[
             recipe = (name, repr(eqn.params), jaxprs.shape(var), *values) if is_repeatable else ()
             known[var] = _numbered(wiring, var, flow, *recipe)
     return [*map(read, jaxpr.outvars)]
+
+
+def _gives_one_hot(eqn: JaxprEqn, flows: list[Flow]) -> bool:
+    name = jaxprs.name(eqn)
+    if name == "mul":  # By a factor for each row, such as a padding mask.
+        is_wide = [jaxprs.shape(var)[-1:] > (1,) for var in eqn.invars]
+        return sum(is_wide) == 1 and flows[is_wide.index(True)].is_one_hot
+    if name == "select_n":
+        return flows[0].is_one_hot and not any(flow.sources or flow.views for flow in flows[1:])
+    if name == "scatter":
+        return flows[0].is_zero and not (flows[2].sources or flows[2].views)
+    return name == "eq" or (name in _KEEP_ONE_HOT and flows[0].is_one_hot)
 
 
 def _numbered(wiring: Wiring, var: Any, flow: Flow, *recipe: Hashable) -> Flow:
