@@ -66,7 +66,7 @@ def earlier_forms(state: Any) -> Iterator[dict[str, Any]]:
                 for name in layout.fields
             }
     if isinstance(state, UnitResetState):
-        now = {name for group in state.groups.values() for name in group.signals}
+        now = {name for group in state.groups.values() for name in group.signals} & _SIGNALS
         had_default = now == _DEFAULT_SIGNALS | {"mean", "deviation"}
         for kept in (_SIGNALS, _DEFAULT_SIGNALS) if had_default else (_SIGNALS,):
             groups = {

@@ -1,6 +1,7 @@
 """Carries the records of groups of units over to a method that rates or redraws them otherwise."""
 
 from cbopt.adoption.parts import Field
+from cbopt.plasticity.selection.micro_batches import SUMS
 from cbopt.plasticity.selection.utilities import AVERAGED_SIGNALS
 
 
@@ -18,7 +19,7 @@ def fitted(saved: Field, new: Field) -> Field:
             kept[f"{prefix}deviation"] = saved[f"{prefix}magnitude"]
             missing -= {"deviation", "mean"}
         # All averages share one weight, so none can start again without the others.
-        if old - wanted or missing & {*AVERAGED_SIGNALS, "utility"}:
+        if old - wanted - {*SUMS} or missing & {*AVERAGED_SIGNALS, "utility"}:
             kept = {
                 p: x
                 for p, x in kept.items()

@@ -38,7 +38,18 @@ _WRAPPERS: dict[str, tuple[Callable[..., Any] | None, dict[str, Any]]] = {
     "fresh": (None, {}),
 }
 NAMES = tuple(_WRAPPERS)
-_NOT_OPTIONS = {"inner", "units", "key", "fresh", "initial", "mask", "fan_in", "matrices", "at"}
+_NOT_OPTIONS = {
+    "axis_name",
+    "inner",
+    "units",
+    "key",
+    "fresh",
+    "initial",
+    "mask",
+    "fan_in",
+    "matrices",
+    "at",
+}
 
 
 @dataclasses.dataclass(frozen=True)

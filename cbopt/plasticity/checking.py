@@ -32,10 +32,10 @@ def check(
 ) -> None:
     """Tries a reset in your whole pipeline, and raises if anything spoils it.
 
-    A method cannot see what surrounds it, such as a transformation after it in an `optax.chain`.
+    A method cannot see all that surrounds it, such as a wrapper of your own or a `stop_gradient`.
     This warms `tx` up, replaces every other unit, and follows the new ones for a few steps. It
     also makes every other method act once. Call it before training, outside `jit`. It costs some
-    hundreds of optimizer steps and two gradients, and changes none of its arguments.
+    hundreds of optimizer steps and a few gradients, and changes none of its arguments.
 
     Args:
         tx: the transformation exactly as you train with it, with all its wrappers.
@@ -63,12 +63,14 @@ def check(
         ValueError: Group 'w1': the reset of 'w1' does not arrive intact...
     """
     run = DryRun(tx, units, loss_fn, params, args, kwargs)
-    groups = run.rehearse("replace", run.start, run.gradient)[1].groups
+    run.rehearse("replace", run.start, run.gradient)
+    groups = run.groups
     if missing := {name for name, g in (units or {}).items() if g.edition == 1} - set(groups):
         raise ValueError(
             f"Group {min(missing)!r}: no method in this pipeline replaces its units. Check the "
             "transformation that you train with, and pass the units that it was given, or None."
         )
+    _check_trained(run, groups)
     # The units to be replaced get no gradient, as dead ones do.
     cast = _entries([(group, span) for group in groups.values() for span in group.spans])
     living = {path: np.where(cast.get(path, False), 0, x) for path, x in run.pattern.items()}
@@ -84,6 +86,7 @@ def check(
         _check_gradient(run, reset, groups)
         _check_memory(run, warm, reset, groups)
         _check_steps(run, list(_steps(run, reset, run.pattern)), usual, groups)
+    run.trace()
 
 
 def _entries(spans: list[tuple[Group, Span]], others: bool = False) -> Arrays:
@@ -100,7 +103,7 @@ def _steps(
 ) -> Iterator[Arrays]:
     """The steps that the pipeline takes while no method changes weights."""
     for _ in range(count):
-        point = run.rehearse("hold", point, grads)[0]
+        point = run.rehearse("hold", point, grads)
         yield point.step
 
 
@@ -116,13 +119,13 @@ def _check_arrival(
     moving: set[str],
     groups: Mapping[str, Group],
 ) -> Point:
-    end, done = run.rehearse(scene, start, grads)
+    end = run.rehearse(scene, start, grads)
     old, new = run.weights(start), run.weights(end)
     owners = {span.path: name for name, g in [*groups.items()][::-1] for span in g.spans}
-    for path in sorted(done.intended.keys() & new.keys(), key=lambda p: (owners.get(p, ""), p)):
+    for path in sorted(end.intended.keys() & new.keys(), key=lambda p: (owners.get(p, ""), p)):
         what = f"Group {owners[path]!r}: the reset" if path in owners else "A method's change"
-        intended = np.asarray(done.intended[path], float)
-        rounding = 4 * float(jax.numpy.finfo(done.intended[path].dtype).eps)
+        intended = np.asarray(end.intended[path], float)
+        rounding = 4 * float(jax.numpy.finfo(end.intended[path].dtype).eps)
         error = np.abs(new[path] - intended) - rounding * (np.abs(old[path]) + np.abs(intended))
         if not np.isfinite(intended).all():
             raise ValueError(
@@ -142,12 +145,30 @@ def _check_arrival(
     return end
 
 
+def _check_trained(run: DryRun, groups: Mapping[str, Group]) -> None:
+    """A tensor is frozen if the loss depends on it, and yet it gets no gradient."""
+    owners = {s.path: name for name, g in groups.items() for s in g.incoming + g.outgoing}
+    if not (idle := [path for path in owners if not run.gradient[path].any()]):
+        return
+    # At other weights, since a layer that starts at zero hides the gradient of those before it.
+    start, rng = run.weights(run.start), np.random.default_rng(0)
+    moved = {p: x + (x.std() or 1) / 10 * rng.normal(size=x.shape) for p, x in start.items()}
+    value, grads = run.loss_at(run.start, moved)
+    for path in (path for path in idle if not grads[path].any()):
+        if run.loss_at(run.start, moved | {path: 0 * start[path]})[0] != value:
+            raise ValueError(
+                f"Group {owners[path]!r} resets {path!r}, but the loss gives it no gradient, as "
+                "under stop_gradient, so a new unit could never learn. Train that tensor, or drop "
+                f"the group: units.without({owners[path]!r})."
+            )
+
+
 def _check_gradient(run: DryRun, reset: Point, groups: Mapping[str, Group]) -> None:
-    weights, grads = run.weights(reset), run.gradient_at(reset, {})
+    weights, grads = run.weights(reset), run.loss_at(reset, {})[1]
     # A ReLU unit may be silent on this batch by chance. With the opposite signs it is not.
     incoming = _entries([(g, span) for g in groups.values() for span in g.incoming])
     flipped = {path: np.where(m, -weights[path], weights[path]) for path, m in incoming.items()}
-    other = run.gradient_at(reset, flipped)
+    other = run.loss_at(reset, flipped)[1]
     for name, group in groups.items():
         spans = [(group, span) for span in group.outgoing]
         new, peers = _entries(spans), _entries(spans, others=True)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from cbopt.plasticity.nesting import checked_inner
 from cbopt.plasticity.replacement import UnitResetState
 from cbopt.plasticity.reporting import states_in
 from cbopt.units.declare import Units
+from cbopt.units.layout import Group
 from cbopt.units.observing.observe import observe
 from cbopt.units.program.nnx_state import is_node
 from cbopt.units.program.parameters import parameters
@@ -26,11 +27,12 @@ _READ_FROM_ACTIVATIONS = {"mean", "magnitude", "deviation", "active", "utility",
 
 
 class Point(NamedTuple):
-    """A point of the run, and the updates that led there."""
+    """A point of the run, the updates that led there, and the weights that were meant."""
 
     params: PyTree
     state: optax.OptState
     step: Arrays
+    intended: dict[str, jax.Array]
 
 
 class DryRun:
@@ -38,6 +40,7 @@ class DryRun:
 
     Attributes:
         start: the point before the first step.
+        groups: those in which a rehearsal has replaced units.
         gradient: the loss's gradient there.
         pattern: a gradient with random signs, and the real one's size in each tensor.
     """
@@ -71,11 +74,9 @@ class DryRun:
                 )
             return value
 
-        self._rehearsals = {
-            scene: rehearsal.Rehearsal(scene) for scene in get_args(rehearsal.Scene)
-        }
+        self.groups: dict[str, Group] = {}
         self._advance = jax.jit(self._rehearsed, static_argnums=0)
-        self.start = Point(params, self._tx.init(params), {})
+        self.start = Point(params, self._tx.init(params), {}, {})
         self._value_and_grad = jax.jit(jax.value_and_grad(loss))
         value, self._grads = self._value_and_grad(params)
         self._extra = {"value": value, "value_fn": loss}
@@ -97,39 +98,50 @@ class DryRun:
     def weights(self, point: Point) -> Arrays:
         return _arrays(point.params)
 
-    def gradient_at(self, point: Point, changes: Arrays) -> Arrays:
-        return _arrays(self._value_and_grad(_filled(point.params, changes))[1])
+    def loss_at(self, point: Point, changes: Arrays) -> tuple[float, Arrays]:
+        """The loss and its gradient, with these tensors changed."""
+        value, grads = self._value_and_grad(_filled(point.params, changes))
+        return float(value), _arrays(grads)
 
-    def rehearse(
-        self, scene: rehearsal.Scene, point: Point, grads: Arrays
-    ) -> tuple[Point, rehearsal.Rehearsal]:
-        params, state, updates = self._step(scene, *point[:2], _filled(self._grads, grads))
-        return Point(params, state, _arrays(updates)), self._rehearsals[scene]
+    def rehearse(self, scene: rehearsal.Scene, point: Point, grads: Arrays) -> Point:
+        params, state, updates, notes = self._step(scene, *point[:2], _filled(self._grads, grads))
+        intended = {path: weight for path, (is_noted, weight) in notes.items() if is_noted}
+        return Point(params, state, _arrays(updates), intended)
+
+    def trace(self) -> None:
+        """Raises what a real step would."""
+        extra = self._extra | {"grad": self._grads}
+        jax.eval_shape(
+            lambda *args: self._tx.update(*args, **extra), self._grads, *self.start[1::-1]
+        )
 
     def warm_up(self, grads: Arrays, steps: int) -> Point:
         """Fills the moments. The gradient's sign alternates, so that the weights stay put."""
         signed = [_filled(self._grads, {p: s * x for p, x in grads.items()}) for s in (1, -1)]
-        params, state, _ = self.start
+        params, state = self.start[:2]
         for index in range(steps):
             params, state = self._step("hold", params, state, signed[index % 2])[:2]
-        return Point(params, state, {})
+        return Point(params, state, {}, {})
 
     def _step(
         self, scene: rehearsal.Scene, params: PyTree, state: optax.OptState, grads: PyTree
     ) -> tuple[Any, ...]:
         """One step of the optimizer, however many micro-steps that takes."""
         for _ in range(_MOST_MICRO_STEPS):
-            params, state, updates = self._advance(scene, params, state, grads)
+            params, state, *rest = self._advance(scene, params, state, grads)
             if _has_stepped(state):
                 break
-        return params, state, updates
+        return params, state, *rest
 
     def _rehearsed(
         self, scene: rehearsal.Scene, params: PyTree, state: optax.OptState, grads: PyTree
     ) -> tuple[Any, ...]:
-        with rehearsal.rehearse(self._rehearsals[scene]):
+        directions = rehearsal.Rehearsal(scene, self.groups)
+        if scene != "hold":
+            directions.prepare(trees.trainable(leaves_by_path(params)))
+        with rehearsal.rehearse(directions):
             updates, state = self._tx.update(grads, state, params, grad=grads, **self._extra)
-        return stepping.apply_updates(params, updates), state, updates
+        return stepping.apply_updates(params, updates), state, updates, directions.notes()
 
 
 def _copied(leaf: Any) -> Any:

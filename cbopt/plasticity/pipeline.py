@@ -19,7 +19,7 @@ from cbopt import kernels
 from cbopt._core import rounding, stepping, trees
 from cbopt._core.leaves import Leaf
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
-from cbopt.plasticity import nesting, penalties, rehearsal
+from cbopt.plasticity import callers, nesting, penalties, rehearsal
 from cbopt.plasticity.gradients import Gradients
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.followers import Follower
@@ -121,6 +121,8 @@ class Nest:
                 "tx.update(grads, state, params). If your trainer does not pass them, use "
                 "cbopt.keep_params(tx)."
             )
+        if additive and self.edits and not rehearsal.current():
+            self._refuse_spoilers(params)
         states = nesting.split(self.stages, state)
         tuning = stepping.tuning_of(self.optimizer)
         is_tuned = not additive and not self._rescales
@@ -155,6 +157,12 @@ class Nest:
             )
             tree = replace_leaves(tree, self._weight_stages(step, states))
         return tree, nesting.join(self.stages, states)
+
+    def _refuse_spoilers(self, params: PyTree) -> None:
+        editors = [method for method in self.methods if method._overrides("weights")]
+        resets = any(method.resets for method in editors)
+        shapes = {getattr(x, "shape", ()) for x in jax.tree.leaves(params) if resets}
+        callers.refuse_spoilers(editors[0].name, params, shapes)
 
     def _begin(
         self, params: PyTree, grads: PyTree, extra: Mapping[str, Any], is_tuned: bool

@@ -6,10 +6,11 @@ Inner jits are disabled while a rehearsal is traced, so none of the user's progr
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cbopt.units.layout import Group
@@ -29,18 +30,26 @@ class Rehearsal:
 
     scene: Scene
     groups: dict[str, Group] = dataclasses.field(default_factory=dict)
-    _records: list[dict[str, jax.Array]] = dataclasses.field(default_factory=list)
+    _notes: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
-    def record(self, weights: dict[str, jax.Array]) -> None:
-        """Notes the weights that a nest means to give, even from inside a `cond`."""
-        self._records.append(record := {})
-        jax.debug.callback(lambda values: record.update(values), weights)
+    def prepare(self, weights: Mapping[str, jax.Array]) -> None:
+        """Makes room for `record`, in references, since those can be written inside a `cond`."""
+        for path, weight in weights.items():
+            self._notes[path] = (
+                jax.new_ref(jnp.zeros((), bool)),
+                jax.new_ref(jnp.zeros_like(weight)),
+            )
 
-    @property
-    def intended(self) -> dict[str, jax.Array]:
-        """The latest that were noted. An outer nest has the last word."""
-        jax.effects_barrier()
-        return {path: weight for record in self._records for path, weight in record.items()}
+    def record(self, weights: Mapping[str, jax.Array]) -> None:
+        """Notes the weights that a nest means to give. An outer nest has the last word."""
+        for path, weight in weights.items():
+            if path in self._notes and self._notes[path][1].shape == weight.shape:
+                is_noted, note = self._notes[path]
+                is_noted[...], note[...] = jnp.ones((), bool), weight.astype(note.dtype)
+
+    def notes(self) -> dict[str, tuple[jax.Array, jax.Array]]:
+        """By path, whether a weight was noted, and its value."""
+        return {path: (flag[...], note[...]) for path, (flag, note) in self._notes.items()}
 
 
 _current: contextvars.ContextVar[Rehearsal | None] = contextvars.ContextVar("cbopt", default=None)

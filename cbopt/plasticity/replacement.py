@@ -12,19 +12,19 @@ import optax
 
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.validation import INT32_MAX, check_choice, check_count
-from cbopt.plasticity import rehearsal, stacking
+from cbopt.plasticity import callers, rehearsal, stacking
 from cbopt.plasticity.guards import tick, when
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.reset import fresh, noise
 from cbopt.plasticity.reset.slices import Patcher
 from cbopt.plasticity.reset.units import unit_resets
-from cbopt.plasticity.selection import measuring
+from cbopt.plasticity.selection import measuring, micro_batches, replicas
 from cbopt.plasticity.selection.binding import bind
 from cbopt.plasticity.selection.cohorts import Cohort, cohorts
 from cbopt.plasticity.selection.readings import checked_stats
 from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Rater
-from cbopt.plasticity.shards import find_shards, put, vary_like, varying_axes
+from cbopt.plasticity.shards import find_shards, put, vary_like
 from cbopt.plasticity.spans import unit_sums
 from cbopt.plasticity.step import Step, Tensors
 from cbopt.units.declare import Units
@@ -82,6 +82,7 @@ class Replacement(Method):
     moments: Moments = "typical"
     fresh: PyTree | None = None
     initial: Any = None
+    axis_name: replicas.AxisName = None
 
     state_type = UnitResetState
     keywords = ("activations",)
@@ -107,6 +108,8 @@ class Replacement(Method):
             measure = measuring.of_weights(group, weights.__getitem__, shards, seed)
             signals = self.rater.init(group.shape, measure)
             utility = jnp.array(self.rater.utility_of(signals))  # a copy: it may be a signal
+            if self.rater.needs_activations:
+                signals |= micro_batches.init(group.shape)
             age, budget = jnp.zeros(group.shape, jnp.int32), self.chooser.initial_budget(group)
             return GroupState(age, utility, signals, budget, _counter())
 
@@ -120,6 +123,8 @@ class Replacement(Method):
         # Before any method replaces one, so that afterwards age 0 means "replaced in this step".
         groups = self._groups(step, state)
         training, aged = _training(groups, step), dict(state.groups)
+        if self.rater.needs_activations:
+            micro_batches.add(state.groups, lambda: self._stats(step, training), self.label)
         for name in groups:
             age = aged[name].age
             age = optax.safe_increment(age) if name in training else jnp.maximum(age, 1)
@@ -136,9 +141,15 @@ class Replacement(Method):
             return step, state
         if directions := rehearsal.current():
             directions.groups.update(groups)
-        state, rated = self._rate(step, state, groups)
+        records, sums = micro_batches.taken(state.groups)
+        stats = self._stats(step, groups)
+        replicas.check_agreement(stats, records, step, self.axis_name, self.label)
+        if sums and callers.multi_steps_states():
+            stats = {name: sums[name] for name in stats}
+        state, rated = self._rate(step, state._replace(groups=records), groups, stats)
         step, state = self._replace(step, state, groups, rated)
-        return step, state._replace(count=optax.safe_increment(state.count))
+        records = micro_batches.emptied(state.groups, sums)
+        return step, state._replace(count=optax.safe_increment(state.count), groups=records)
 
     def follow(self, step: Step, state: UnitResetState, renewed: Tensors) -> UnitResetState:
         """A unit whose incoming weights are all new is a new unit."""
@@ -181,14 +192,16 @@ class Replacement(Method):
             )
         return groups
 
+    def _stats(self, step: Step, groups: Groups) -> dict[str, ActivationStats]:
+        if not self.rater.needs_activations or not groups:
+            return {}
+        stats = checked_stats(step.extra.get("activations"), groups, step.groups, self.label)
+        return replicas.merged(stats, self.axis_name)
+
     def _rate(
-        self, step: Step, state: UnitResetState, groups: Groups
+        self, step: Step, state: UnitResetState, groups: Groups, stats: dict[str, ActivationStats]
     ) -> tuple[UnitResetState, Rated]:
         """The state with its clocks moved on, and the records after this step's readings."""
-        stats: dict[str, ActivationStats] = {}
-        if self.rater.needs_activations:
-            stats = checked_stats(step.extra.get("activations"), groups, step.groups, self.label)
-        _check_replicas_agree(stats, step, state)
         sample_phase, sampled = tick(state.sample_phase, self.sample_every)
         replace_phase, is_round = tick(state.replace_phase, self.replace_every)
         for record in state.groups.values():
@@ -325,19 +338,3 @@ def _check_trained(groups: Groups, frozen: Collection[str]) -> None:
                     "could never learn again. Train that tensor, or drop the group: "
                     f"units.without({group.name!r})."
                 )
-
-
-def _check_replicas_agree(stats: Mapping[str, Any], step: Step, state: UnitResetState) -> None:
-    """Under `shard_map`, devices that share a network must choose the same units."""
-    own_run = varying_axes(state.groups)
-    if axes := varying_axes(stats) - own_run:
-        raise ValueError(
-            f"The activations differ along the mesh axes {sorted(axes)}, so the devices would "
-            "replace different units. Merge them first with jax.lax.psum over those axes."
-        )
-    for path, weight in step.old.items():
-        if axes := varying_axes(weight) - own_run - set(step.shards[path].mesh_axes):
-            raise ValueError(
-                f"{path!r} is split along the mesh axes {sorted(axes)}. Inside shard_map, pass "
-                "the parameters' PartitionSpecs as param_specs=."
-            )

@@ -191,6 +191,39 @@ def test_statistics_that_were_not_merged_are_refused():
         data_parallel(method(), lambda stats: stats)(PARAMS, method().init(PARAMS), BATCHES[0])
 
 
+@pytest.mark.parametrize("check_vma", [True, False, None])
+def test_data_parallel_replicas_are_named_or_refused(check_vma):
+    def spread(**options):
+        tx = cbopt.redo(optax.sgd(0.0), UNITS, key=KEY, replace_every=1, **options)
+
+        def step(h):
+            given = dict.fromkeys(UNITS, h.reshape(1, 16))
+            return cbopt.step(tx, PARAMS, tx.init(PARAMS), PARAMS, activations=given)[0]["w1"][None]
+
+        if check_vma is None:
+            return jax.pmap(step, "data")
+        specs = {"in_specs": P("data"), "out_specs": P("data"), "check_vma": check_vma}
+        return jax.jit(jax.shard_map(step, mesh=make_mesh((8, 1)), **specs))
+
+    hidden = np.eye(8, 16, dtype="f4")  # Each replica sees another unit fire.
+    with pytest.raises(ValueError, match=r"axis_name=\('data',\)"):
+        spread()(hidden)
+    alive = np.asarray(spread(axis_name="data")(hidden)).reshape(8, 16, -1).any(-1)
+    assert (alive == (np.arange(16) < 8)).all()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_an_adopted_state_is_placed_like_a_new_one(kind):
+    tx, mesh = METHODS["default"], make_mesh((2, 4), kind)
+    saved = on_one_device("default")[1]
+    with jax.set_mesh(mesh):
+        params = place(PARAMS | {"w0": np.vstack([PARAMS["w0"]] * 2)}, mesh, SPLIT_UNITS)
+        state, fresh = cbopt.adopt_state(tx, params, saved), tx.init(params)
+    for leaf, like, old in zip(*map(jax.tree.leaves, (state, fresh, saved)), strict=True):
+        assert leaf.sharding.is_equivalent_to(like.sharding, leaf.ndim)
+        np.testing.assert_array_equal(np.asarray(leaf)[*map(slice, old.shape)], old)
+
+
 @pytest.mark.parametrize("each", [jax.vmap, lambda one: functools.partial(jax.lax.map, one)])
 def test_a_run_of_its_own_on_each_device(each):
     def one(seed):

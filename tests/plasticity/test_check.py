@@ -95,6 +95,32 @@ def test_a_unit_that_cannot_learn_is_named_and_the_remedy_works(multiplies):
         cbopt.check(cbp(units=units), units, scaled, params)
 
 
+@pytest.mark.parametrize("path", ["w0", "w1"])
+def test_a_tensor_that_stop_gradient_freezes_is_named(path):
+    def frozen(params, x):
+        return loss(params | {path: jax.lax.stop_gradient(params[path])}, x)
+
+    with pytest.raises(ValueError, match=rf"'h0' resets '{path}'.*stop_gradient.*without"):
+        cbopt.check(cbp(optax.sgd(0.1), utility="gradient"), UNITS, frozen, PARAMS, X)
+
+
+def test_a_layer_that_starts_at_zero_freezes_nothing_and_nothing_calls_the_host(monkeypatch):
+    """Under JAX_PLATFORMS=cuda there is no backend for a callback."""
+    for module, name in ((jax.debug, "callback"), (jax, "pure_callback")):
+        monkeypatch.delattr(module, name)
+    params = PARAMS | {"w1": 0 * PARAMS["w1"]}
+    assert cbopt.check(cbp(optax.sgd(0.1)), UNITS, loss, params, X) is None
+
+
+@slow
+def test_a_spoilt_reset_is_seen_through_a_condition():
+    tx = optax.apply_if_finite(
+        optax.MultiSteps(optax.chain(cbp(utility="gradient"), optax.scale(0.5)), 2), 1
+    )
+    with pytest.raises(ValueError, match="does not arrive intact"):
+        cbopt.check(tx, UNITS, loss, PARAMS, X)
+
+
 def test_a_model_is_no_loss():
     with pytest.raises(ValueError, match="Pass the loss, not the model"):
         cbopt.check(cbp(), UNITS, lambda p: X @ p["w0"], PARAMS)

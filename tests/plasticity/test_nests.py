@@ -33,7 +33,7 @@ WRAPPERS = {
     "clip_weights": lambda tx: cbopt.clip_weights(tx, kappa=1.0, fan_in=dict.fromkeys(PARAMS, 4)),
     "normalize_and_project": lambda tx: cbopt.normalize_and_project(tx, mask=only("w1")),
     "selective_reinit": lambda tx: cbopt.selective_reinit(
-        tx, key=KEY, threshold=0.3, every=4, mask=only("w2")
+        tx, key=KEY, threshold=0.3, every=4, mask=only("w2"), robust=False
     ),
     "reset_layers": lambda tx: cbopt.reset_layers(tx, "?0", key=KEY, every=5, fresh=FRESH),
 }

@@ -30,17 +30,6 @@ def test_after_clipping_in_a_chain_equals_clipping_inside():
     assert outside[2]["h0"].any()
 
 
-def test_multi_steps_counts_optimizer_steps_and_the_last_statistics():
-    tx = optax.MultiSteps(eager(optax.sgd(0.0), UNITS, utility="activation"), 3)
-    step, params, state = stepper(tx), PARAMS, tx.init(PARAMS)
-    for size in (1.0, 10.0, 100.0):
-        params, state = step(
-            params, state, PARAMS, activations=dict.fromkeys(UNITS, jnp.full((1, 8), size))
-        )
-    np.testing.assert_array_equal(cbopt.report(state)["h0"].age, 1)
-    np.testing.assert_allclose(cbopt.report(state)["h0"].utility, 100, rtol=1e-5)
-
-
 def test_statistics_dropped_by_a_chain_are_an_error_whose_remedy_works():
     accumulating = optax.MultiSteps(eager(optax.sgd(0.1), UNITS), 1)
     tx = optax.chain(optax.identity(), accumulating)

@@ -22,6 +22,7 @@ from cbopt.plasticity.selection import measuring, utilities
 from cbopt.plasticity.selection.binding import Networks, candidates
 from cbopt.plasticity.selection.budgets import LeastUseful, Rates, check_rates
 from cbopt.plasticity.selection.records import GroupState
+from cbopt.plasticity.selection.replicas import AxisName
 from cbopt.plasticity.selection.tracking import Tracker
 from cbopt.plasticity.selection.typical import relative
 from cbopt.plasticity.spans import entry_mask
@@ -47,6 +48,7 @@ def continual_backprop(
     max_replacements: int | None = None,
     initial: fresh_weights.Initial | None = None,
     soft: ArrayLike | None = None,
+    axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps a network able to learn by replacing its least useful units as it trains.
 
@@ -57,11 +59,6 @@ def continual_backprop(
 
     `update` and `cbopt.step` take `activations=`: for each group, the statistics from
     `cbopt.observe` or `cbopt.activation_stats`, or an array with the units last.
-
-    Warning:
-        In an `optax.chain`, a transformation after this one would scale or clip the resets along
-        with the updates. Use `cbopt.chain`, and let `cbopt.check` try your pipeline.
-        Under `pmap` or `shard_map`, `psum` the statistics so that all replicas choose alike.
 
     Args:
         inner: any optax optimizer.
@@ -103,6 +100,9 @@ def continual_backprop(
             u is its utility over its group's mean. Biases and moments stay. CCBP, in
             LucMc/continual-learning, takes 16, with
             `replace_every=1000`, a rate of 1.5e-5 and `utility="gradient"`.
+        axis_name: under `pmap`, `vmap` or `shard_map`, the axis or axes that hold replicas of the
+            network, over which the statistics are summed. `()` says that there are none. Under
+            a named axis that may hold replicas, it must be given.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -151,6 +151,7 @@ def continual_backprop(
         moments=moments,
         fresh=fresh,
         initial=initial,
+        axis_name=axis_name,
     )
     return wrap(inner, method)
 

@@ -17,6 +17,7 @@ from cbopt.plasticity.reset.fresh import Initial
 from cbopt.plasticity.selection import utilities
 from cbopt.plasticity.selection.binding import Networks, candidates
 from cbopt.plasticity.selection.records import Chooser, GroupState
+from cbopt.plasticity.selection.replicas import AxisName
 from cbopt.plasticity.selection.tracking import Tracker
 from cbopt.plasticity.selection.typical import relative
 from cbopt.units.layout import Group
@@ -36,6 +37,7 @@ def redo(
     initial: Initial | None = None,
     sample_every: int = 1,
     robust: bool = True,
+    axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Recycles dormant units.
 
@@ -60,6 +62,7 @@ def redo(
         robust: whether the mean leaves out a few units that are ten times all the rest, a wild
             batch leaves the units' standing as it was, and a group that gets no gradient at all is
             spared by utilities from gradients. False is the paper's rule.
+        axis_name: as in `continual_backprop`.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -88,6 +91,7 @@ def redo(
         moments=moments,
         fresh=fresh,
         initial=initial,
+        axis_name=axis_name,
     )
     return wrap(inner, method)
 

@@ -15,6 +15,7 @@ from cbopt.plasticity.replacement import Replacement
 from cbopt.plasticity.reset.fresh import Initial
 from cbopt.plasticity.selection.binding import Networks, candidates
 from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Signals
+from cbopt.plasticity.selection.replicas import AxisName
 from cbopt.units.layout import Group
 from cbopt.units.stats import ActivationStats
 
@@ -33,6 +34,7 @@ def snr(
     moments: Moments = "typical",
     fresh: PyTree | None = None,
     initial: Initial | None = None,
+    axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces a unit when its present silence is unlikely, given its own earlier silences.
 
@@ -55,6 +57,7 @@ def snr(
         moments: as in `continual_backprop`.
         fresh: as in `continual_backprop`.
         initial: as in `continual_backprop`.
+        axis_name: as in `continual_backprop`.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -82,6 +85,7 @@ def snr(
         moments=moments,
         fresh=fresh,
         initial=initial,
+        axis_name=axis_name,
     )
     return wrap(inner, method)
 

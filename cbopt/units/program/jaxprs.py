@@ -1,10 +1,11 @@
 """What JAX's primitives are called and how they hold their bodies, in each supported version."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.extend.core import JaxprEqn
 
 T = TypeVar("T")
@@ -109,3 +110,11 @@ def is_float(var: Any) -> bool:
 def sharded_axes(spec: Any) -> set[int]:
     """The axes that a shard_map's partition spec splits."""
     return {axis for axis, names in enumerate(spec) if names}
+
+
+def axis_names() -> tuple[Hashable, ...]:
+    """The named axes of the `pmap`, `vmap` and `shard_map` calls around this code."""
+    # JAX has no stable way to list vmap's. Those of a mesh will do where this one is gone.
+    listed = getattr(core, "unsafe_get_axis_names_DO_NOT_USE", None)
+    names = listed() if listed else jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(name for name in names if name != "_internal_pmap_axis_name")
