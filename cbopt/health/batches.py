@@ -28,7 +28,9 @@ def length(args: Args) -> int:
 
 def are_separate(fn: Callable[..., Any], params: PyTree, args: Args) -> bool:
     """Whether the model treats each entry of that axis alone: no graph's nodes, and no sequence."""
-    shapes = _each(lambda x: jax.ShapeDtypeStruct((_PRIME, *x.shape[1:]), x.dtype), args)
+    shapes = _each(
+        lambda x: jax.ShapeDtypeStruct((_PRIME, *x.shape[1:]), jax.typeof(x).dtype), args
+    )
     try:
         body = trace(fn, (params, *shapes), {}, abstract=True).body
     except Exception:  # It took the whole inputs, so it depends on their length.
