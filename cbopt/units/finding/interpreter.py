@@ -95,14 +95,16 @@ def _scan(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
         return rules.opaque(wiring, eqn, flows)
     scanned = [_unrouted(wiring, flow) for flow in scanned]
     learners = downstream(flows).learners
-    handed_back = {}  # NNX returns the stack of weights that it scans over.
+    handed_back: list[
+        tuple[Flow, Flow]
+    ] = []  # NNX returns the stack of weights that it scans over.
 
     def run(step: int, state: list[Flow]) -> tuple[list[Flow], list[Flow]]:
         nonlocal learners, handed_back
         inputs = [flow.map(functools.partial(_at, step)) for flow in scanned]
         outputs = interpret(wiring, body, [*consts, *state, *inputs])
         learners |= downstream(outputs).learners
-        handed_back = {id(part): whole for part, whole in zip(inputs, scanned, strict=True)}
+        handed_back = list(zip(inputs, scanned, strict=True))
         return [_carried(wiring, flow) for flow in outputs[: len(state)]], outputs[len(state) :]
 
     state = [_carried(wiring, flow) for flow in carry]
@@ -117,7 +119,7 @@ def _scan(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
         steps = [outputs]
     results = [dataclasses.replace(flow, learners=learners) for flow in state]
     for ys in zip(*steps, strict=True):
-        whole = next((handed_back[id(y)] for y in ys if id(y) in handed_back), None)
+        whole = next((whole for y in ys for part, whole in handed_back if y is part), None)
         results.append(whole or _stacked(wiring, ys, learners))
     return results
 
