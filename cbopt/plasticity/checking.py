@@ -65,7 +65,7 @@ def check(
     run = DryRun(tx, units, loss_fn, params, args, kwargs)
     run.rehearse("replace", run.start, run.gradient)
     groups = run.groups
-    if missing := {name for name, g in (units or {}).items() if g.edition == 1} - set(groups):
+    if missing := set(units or ()) - set(groups):
         raise ValueError(
             f"Group {min(missing)!r}: no method in this pipeline replaces its units. Check the "
             "transformation that you train with, and pass the units that it was given, or None."

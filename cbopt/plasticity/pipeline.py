@@ -61,11 +61,8 @@ def around(inner: optax.GradientTransformation, stage: Stage) -> Any:
     nest = nest_of(inner) or Nest((), inner)
     nest = Nest((stage, *nest.stages), nest.optimizer)
 
-    def update(
-        updates: PyTree = None, state: Any = None, params: PyTree = None, **extra: Any
-    ) -> Any:
-        grads = extra.pop("grads", None) if updates is None else updates  # its other name
-        return nest.advance(True, params, state, grads, extra)
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        return nest.advance(True, params, state, updates, extra)
 
     def tuned_step(params: PyTree, state: Any, grads: PyTree, **extra: Any) -> Any:
         return nest.advance(False, params, state, grads, extra)

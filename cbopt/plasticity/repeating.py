@@ -82,8 +82,7 @@ def _of_units(params: PyTree, state: PyTree, units: Networks | None) -> Iterator
             raise ValueError("This optimizer replaces units, so repeat_reset needs them too.")
         return
     reports, shards = report(state), find_shards(leaves_by_path(params))
-    bound = bind(candidates(units), params).items()
-    groups = {name: group for name, group in bound if group.edition == 1 or name in reports}
+    groups = bind(candidates(units), params)
     if missing := set(groups) - set(reports):
         raise ValueError(
             f"The state has no groups {sorted(missing)}, only {sorted(reports)}. Pass the state "

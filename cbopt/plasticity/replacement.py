@@ -178,9 +178,7 @@ class Replacement(Method):
             for path, leaf in step.old.items()
             if hasattr(leaf, "dtype")
         }
-        # A state saved before find_units found some of the groups goes on without them.
-        bound = bind(self.networks, whole).items()
-        groups = {name: g for name, g in bound if g.edition == 1 or name in state.groups}
+        groups = bind(self.networks, whole)
         expected = {name: group.shape for name, group in groups.items()}
         found = {name: record.age.shape for name, record in state.groups.items()}
         if found != expected:
@@ -207,18 +205,11 @@ class Replacement(Method):
         for record in state.groups.values():
             self.rater.check(record.signals)
         chooser = self.chooser.among(groups)
-        rated = {
-            n: g
-            for n, g in groups.items()
-            if n in stats or not self.rater.needs_activations or rehearsal.current()
-        }
-        found = cohorts(rated, step, chooser, state.groups, stats)
-        seeds = [cohort.stack(dict.fromkeys(rated, state.seed)) for cohort in found]
+        found = cohorts(groups, step, chooser, state.groups, stats)
+        seeds = [cohort.stack(dict.fromkeys(groups, state.seed)) for cohort in found]
         readings = [cohort.stack(stats) for cohort in found]
 
         def read(_: Group, __: Chooser, measure: Measure, record: GroupState, stats: Any) -> Any:
-            if stats is None and self.rater.needs_activations:
-                return record
             signals = self.rater.read(record.signals, stats, measure, sampled, record.age > 0)
             return record._replace(signals=signals)
 

@@ -83,9 +83,6 @@ class Units:
         size: the number of units. The default is the least `span // block` of all the axes.
         kind: what a unit is: a "neuron", a "channel", a "head", a whole "expert" or a "recurrent"
             unit. Groups can be selected by it.
-        edition: the edition of `find_units` that first found such a group. Those of cbopt 0.1, and
-            all declared ones, are 1. A dict by group name, as of masks or activations, may leave
-            out the later ones, so that programs written before them keep working.
 
     Examples:
         >>> import cbopt
@@ -103,11 +100,9 @@ class Units:
     size: int | None = None
     _: dataclasses.KW_ONLY
     kind: Kind = dataclasses.field(default="neuron", compare=False)
-    edition: int = dataclasses.field(default=1, compare=False)
 
     def __post_init__(self) -> None:
         check_choice(KINDS, kind=self.kind)
-        check_static_int(1, edition=self.edition)
         for role in ("incoming", "outgoing", "attached"):
             given = getattr(self, role)
             axes = tuple(given) if isinstance(given, Sequence) else (given,)

@@ -46,7 +46,6 @@ class Group:
     outgoing: tuple[Span, ...]
     attached: tuple[Span, ...]
     kind: Kind = "neuron"
-    edition: int = 1
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -96,7 +95,7 @@ def _group(name: str, units: Units, leaves: Mapping[str, Any]) -> Group:
     incoming, outgoing, attached = (
         tuple(dataclasses.replace(span, size=size) for span in spans) for spans in roles
     )
-    group = Group(name, incoming, outgoing, attached, units.kind, units.edition)
+    group = Group(name, incoming, outgoing, attached, units.kind)
     for span in group.spans:
         if (span.stop - span.start) % (span.block * size):
             raise ValueError(

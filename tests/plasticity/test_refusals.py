@@ -88,7 +88,12 @@ def test_by_init(build, message):
 )
 def test_at_trace_time(changes, message):
     tx = eager(SGD, UNITS)
-    arguments = {"grads": PARAMS, "state": tx.init(PARAMS), "params": PARAMS, "activations": HIDDEN}
+    arguments = {
+        "updates": PARAMS,
+        "state": tx.init(PARAMS),
+        "params": PARAMS,
+        "activations": HIDDEN,
+    }
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(tx.update, **arguments | changes)
 

@@ -128,15 +128,14 @@ def test_a_line_search_forgets_its_loss_when_the_weights_move():
 
 @pytest.mark.parametrize("name", METHODS)
 def test_conventions(name):
-    """optax's keywords, the first release's, and strict dtype promotion in mixed precision."""
+    """optax's keywords, and strict dtype promotion in mixed precision."""
     params = optax.tree.cast(PARAMS, jnp.bfloat16)
     tx = METHODS[name](cbopt.adam(0.01), UNITS)
     with jax.numpy_dtype_promotion("strict"):
         given = {"state": jax.eval_shape(tx.init, params), "params": params, "activations": SILENT}
-        names = ("updates",) if name == "keep_params" else ("updates", "grads")
-        by_name = [jax.eval_shape(tx.update, **given, **{k: params}) for k in names]
+        by_name = jax.eval_shape(tx.update, updates=params, **given)
         jax.eval_shape(lambda: cbopt.step(tx, params, tx.init(params), PARAMS, activations=SILENT))
-    chex.assert_trees_all_equal_shapes_and_dtypes(*by_name, (params, given["state"]))
+    chex.assert_trees_all_equal_shapes_and_dtypes(by_name, (params, given["state"]))
 
 
 HUGE = 2**40

@@ -169,15 +169,16 @@ def test_recurrent_units_leave_out_padding():
     assert_stats_of(
         cbopt.observe(fn, units, where=lambda p, x: mask)(PARAMS, x)[1]["a"], states[mask]
     )
-    with pytest.warns(UserWarning, match="does not fit the activations of group 'a'"):
-        _, stats = cbopt.observe(fn, units, where=lambda p, x: mask[:, :3])(PARAMS, x[:, :3])
-    assert_stats_of(stats["a"], states[:, :3].reshape(-1, W))
+    with pytest.raises(ValueError, match="the activations of group 'a' have shape"):
+        cbopt.observe(fn, units, where=lambda p, x: mask[:, :3])(PARAMS, x[:, :3])
 
 
-def test_masks_may_name_only_the_groups_of_the_first_edition():
+def test_a_dict_of_masks_names_every_group():
     case = ZOO["plain_grouped_query_attention"]()
     units, mask = cbopt.find_units(case.fn, case.params, case.x), np.tri(W, dtype=bool)
-    observed = cbopt.observe(case.fn, units, where=lambda p, x: {"k": mask})
+    with pytest.raises(ValueError, match=r"no mask for \['q'\]"):
+        cbopt.observe(case.fn, units, where=lambda p, x: {"k": mask})(case.params, case.x)
+    observed = cbopt.observe(case.fn, units, where=lambda p, x: {"k": mask, "q": None})
     _, stats = jax.jit(observed)(case.params, case.x)
     assert set(stats["k"].count.tolist()) == {mask.sum() * 2 * W}
     assert set(stats["q"].count.tolist()) == {mask.size * W}
@@ -192,7 +193,7 @@ def test_with_the_next_remat_and_custom_derivatives(route):
             jax.config.update(flag, True)
         # A new function, made while the flags are on.
         fn = jax.checkpoint(lambda p, x: mlp(p, x)) if route == "remat" else ROUTES[route]
-        assert cbopt.find_units(fn, PARAMS, X).only(edition=1) == UNITS
+        assert cbopt.find_units(fn, PARAMS, X) == UNITS
         check_statistics_loss_and_gradients(fn)
     finally:
         for flag, value in before.items():

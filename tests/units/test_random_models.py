@@ -163,7 +163,7 @@ def exact_groups_checked(seed):
         found = cbopt.find_units(fn, params, x)
     except ValueError as error:
         assert "no units that are safe" in str(error)
-        return []
+        return 0
     jax.eval_shape(cbopt.observe(fn, found), params, x)  # Every group that is found has a tap.
     gradient = jax.jit(jax.grad(lambda p, x: jnp.sin(fn(p, x) + 1).sum()))
     exact = found.without(*found.inexact)
@@ -174,12 +174,11 @@ def exact_groups_checked(seed):
             seed,
             name,
         )
-    return [units.edition for units in exact.values()]
+    return len(exact)
 
 
 @pytest.mark.parametrize(
     "seeds", [range(15), pytest.param(range(15, 130), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_exact_groups_of_random_models(seeds):
-    editions = [edition for seed in seeds for edition in exact_groups_checked(seed)]
-    assert min(editions.count(1), editions.count(2)) > len(seeds) / 2
+    assert sum(map(exact_groups_checked, seeds)) > len(seeds)

@@ -58,7 +58,7 @@ def test_the_table(found):
 
 def test_selection(found):
     assert list(found.without(kind="head")) == list(found.only(kind="neuron")) == ["normed"]
-    assert found.only(kind=["neuron", "head"]) == found.without() == found.only(edition=2) == found
+    assert found.only(kind=["neuron", "head"]) == found.without() == found
     assert list(found.only("*/1?/*", "normed", kind="head")) == ["blocks/10/qkv", "blocks/11/qkv"]
     assert len(found.without("blocks/1*", "normed", kind="head")) == 10
     assert found.only("normed").coverage == 8 / 156

@@ -23,8 +23,7 @@ def found_in(name):
 @every_model
 def test_groups_are_the_expected_ones(name):
     case, found = ZOO[name](), found_in(name)
-    assert found.only(edition=1) == case.groups
-    assert dict(found) == case.groups | case.added
+    assert dict(found) == case.groups
     if case.kinds:
         assert {units.kind for units in found.values()} == set(case.kinds.split())
     assert found.inexact == set(case.inexact)

@@ -179,7 +179,7 @@ class _SoftResets(Replacement):
         if rehearsal.current():
             return super()._replace(step, state, groups, rated)
         state = state._replace(groups=state.groups | rated.by_name(rated.records))
-        due = dict.fromkeys(groups, jnp.zeros((), bool)) | rated.by_name(rated.due)
+        due = rated.by_name(rated.due)
 
         def blend(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
             next_seed, *seeds = noise.split(seed, 1 + len(groups))

@@ -86,8 +86,7 @@ def remember(
     is_initializer = is_function(initial)
     copies, scales = leaves_by_path(fresh), leaves_by_path(initial)
     sources: dict[str, Spread | jax.Array] = {}
-    # Where groups share a tensor the last one's stack counts, and a release's groups come last.
-    for group in sorted(groups.values(), key=lambda group: -group.edition):
+    for group in groups.values():  # Where groups share a tensor, the last one's stack counts.
         for span in (span for span in group.incoming + group.attached if span.init is None):
             weight = weights[span.path]
             if fresh is not None:

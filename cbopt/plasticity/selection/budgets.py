@@ -32,9 +32,7 @@ def check_rates(rates: Rates, groups: list[tuple[str, Units]]) -> None:
         check(FRACTION, **{label: rate(jnp.zeros((), jnp.int32)) if callable(rate) else rate})
     covered = [[key for key in given if _covers(key, name, g.kind)] for name, g in groups]
     unused = set(given).difference(KINDS, *covered)
-    if unused or any(
-        not keys and g.edition == 1 for keys, (_, g) in zip(covered, groups, strict=True)
-    ):
+    if unused or not all(covered):
         raise ValueError(
             f"replacement_rate must have one entry for each group, {sorted(dict(groups))}, by its "
             f"name, its kind or a pattern such as '*'; got {sorted(map(str, given))}. A rate of 0 "
@@ -93,7 +91,7 @@ class LeastUseful(Chooser):
         if not isinstance(self.rates, Mapping):
             return self.rates
         keys = [key for key in self.rates if _covers(key, group.name, group.kind)]
-        return self.rates[group.name if group.name in keys else keys[-1]] if keys else 0.0
+        return self.rates[group.name if group.name in keys else keys[-1]]
 
     def rate_at(self, group: Group, count: jax.Array) -> jax.Array:
         rate = self.rate(group)

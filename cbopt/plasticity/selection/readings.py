@@ -14,7 +14,7 @@ from cbopt.units.stats import ActivationStats, activation_stats
 def checked_stats(
     activations: Any, groups: Mapping[str, Group], known: Set[str], method: str
 ) -> dict[str, ActivationStats]:
-    """One replicated `ActivationStats` of the right shape for each group that has any.
+    """One replicated `ActivationStats` of the right shape for each group.
 
     `known` are the names of the groups of all the methods that get these activations.
     """
@@ -26,8 +26,7 @@ def checked_stats(
             "rebuild a MultiSteps as optax.GradientTransformationExtraArgs(ms.init, ms.update). "
             "In a loop that you cannot change, utility='gradient' needs no activations."
         )
-    required = {name for name, group in groups.items() if group.edition == 1} or set(groups)
-    if not isinstance(activations, Mapping) or not required <= set(activations) <= known:
+    if not isinstance(activations, Mapping) or not set(groups) <= set(activations) <= known:
         got = (
             sorted(activations) if isinstance(activations, Mapping) else type(activations).__name__
         )
@@ -35,9 +34,7 @@ def checked_stats(
             f"activations must be a mapping with one entry for each group, {list(groups)}; got "
             f"{got}. Give cbopt.observe the same units as {method}."
         )
-    return {
-        n: _group_stats(activations[n], group) for n, group in groups.items() if n in activations
-    }
+    return {name: _group_stats(activations[name], group) for name, group in groups.items()}
 
 
 def _group_stats(given: Any, group: Group) -> ActivationStats:

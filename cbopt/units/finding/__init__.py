@@ -2,5 +2,5 @@
 
 Each product of a weight with data starts one *wire* for each of its output features. Wires that
 meet entry by entry are one unit. A unit is safe if all its wires end in weights. `find` reads a
-program in up to three ways (`Reading`), and keeps what each adds to those before.
+program in up to two ways (`Reading`), and keeps what the second adds to the first.
 """

@@ -9,7 +9,6 @@ import numpy as np
 
 from cbopt.units.declare import KINDS, Kind
 from cbopt.units.finding import reasons
-from cbopt.units.finding.flow import union
 from cbopt.units.finding.wiring import Claim, Pairs, Role, Trait, Wiring
 from cbopt.units.program import grids
 
@@ -75,7 +74,7 @@ def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
     unsafe = _unsafe(wiring, traits, having) + objections
     # The safe part of a layer is a group of its own.
     is_unsafe = having(wires for wires, _ in unsafe)
-    family = _families(wiring, unit) * 2 + (is_unsafe & wiring.extended)
+    family = _families(wiring, unit) * 2 + is_unsafe
     found = collections.defaultdict[int, Candidate](Candidate)
 
     def owners(wires: np.ndarray) -> list[Candidate]:
@@ -103,7 +102,7 @@ def candidates(wiring: Wiring, learners: int) -> list[Candidate]:
     inner = [x for x in wiring.layers if x.source & (wiring.feeding | ~learners)]
     is_inner = set(map(id, owners(having(np.asarray(layer.wires) for layer in inner))))
     for candidate in found.values():
-        candidate.reason = candidate.reason or _missing_exit(wiring, candidate)
+        candidate.reason = candidate.reason or _missing_exit(candidate)
         if candidate.reason in _NOT_HIDDEN:
             candidate.hidden = False
         elif candidate.reason and id(candidate) not in is_inner:
@@ -126,8 +125,6 @@ def _unsafe(
     for wires, layers in wiring.skips:
         if not all(layer.paths and layer.paths <= wiring.loops for layer in layers):  # As in a GRU.
             unsafe.append((wires, reasons.RESIDUAL))
-    if not wiring.extended:
-        unsafe += [(wires, reasons.RESIDUAL) for wires in _residual_wires(wiring)]
     loops = (c.wires for path in wiring.loops for c in wiring.claims.get(("incoming", path), ()))
     reads_itself = having(loops)
     unsafe += [(w[~reads_itself[w]], reason) for w, reason in wiring.unsafe_unless_recurrent]
@@ -209,17 +206,6 @@ def _families(wiring: Wiring, unit: np.ndarray) -> np.ndarray:
     return family[unit]
 
 
-def _residual_wires(wiring: Wiring) -> Iterator[np.ndarray]:
-    """For edition 1: all wires of layers that are joined with a layer upstream of them."""
-    pairs = [(wiring.layer_of(a), wiring.layer_of(b)) for a, b in wiring.joins]
-    streams = collections.defaultdict(list)
-    for layer, root in zip(wiring.layers, _components(len(wiring.layers), pairs), strict=True):
-        streams[root].append(layer)
-    for layers in streams.values():
-        if union(layer.source for layer in layers) & union(layer.upstream for layer in layers):
-            yield from (np.arange(layer.wires.start, layer.wires.stop) for layer in layers)
-
-
 def _objection(wiring: Wiring, role: Role, path: str, trained: set[str]) -> str | None:
     """Why no slice of the parameter can be reset in this role, if so."""
     if path in wiring.strays:
@@ -235,7 +221,7 @@ def _objection(wiring: Wiring, role: Role, path: str, trained: set[str]) -> str 
 def _table(wiring: Wiring, role: Role, path: str, unit: np.ndarray) -> tuple[Table, np.ndarray]:
     """The table of a parameter, and the units that contest a slice, which then goes to none."""
     claims = wiring.claims[role, path]
-    if role == "outgoing" and wiring.extended and path in wiring.loops:
+    if role == "outgoing" and path in wiring.loops:
         claims = [claim.on_wires() for claim in claims]  # The first step reads the initial state.
     slices = np.concatenate([claim.slices for claim in claims])
     units = unit[np.concatenate([claim.wires for claim in claims])]
@@ -250,8 +236,6 @@ def _table(wiring: Wiring, role: Role, path: str, unit: np.ndarray) -> tuple[Tab
     return table, units[owner[slices] != units]
 
 
-def _missing_exit(wiring: Wiring, candidate: Candidate) -> str | None:
-    outgoing = {table.path for table in candidate.tables if table.role == "outgoing"}
-    if not wiring.extended and (both := outgoing.intersection(candidate.paths)):
-        return f"{min(both)} both computes it and reads it"
-    return None if outgoing else "no weight reads it"
+def _missing_exit(candidate: Candidate) -> str | None:
+    is_read = any(table.role == "outgoing" for table in candidate.tables)
+    return None if is_read else "no weight reads it"

@@ -134,10 +134,10 @@ def _unrouted(wiring: Wiring, flow: Flow) -> Flow:
 
 def _carried(wiring: Wiring, flow: Flow) -> Flow:
     """What a step of a scan, or the code after it, is told of a part of the carry."""
-    if wiring.extended and flow.wires is not None and not flow.pooled:
+    if flow.wires is not None and not flow.pooled:
         return flow.on(flow.wires)
     wiring.escape(flow, _CARRIED)
-    return Flow(sources=wiring.new_source(), learners=flow.learners if wiring.extended else 0)
+    return Flow(sources=wiring.new_source(), learners=flow.learners)
 
 
 def _recur(

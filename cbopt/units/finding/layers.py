@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from cbopt.units.finding import reasons, weights
 from cbopt.units.finding.flow import Flow, Route, View, common_route, downstream
 from cbopt.units.finding.merging import elementwise, merge, unpooled
-from cbopt.units.finding.wiring import Use, Wiring
+from cbopt.units.finding.wiring import Reading, Use, Wiring
 from cbopt.units.program import grids, jaxprs
 from cbopt.units.program.contractions import Contraction, contraction, is_scaling, ragged
 from cbopt.units.program.grids import Grid
@@ -32,7 +32,7 @@ def product(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
         pairs = zip(flows, sides, strict=True)
         return elementwise(wiring, eqn, [f.map(axes.spread) for f, axes in pairs if axes])
     chosen = pure
-    if len(pure) != 1 and wiring.extended:
+    if len(pure) != 1:
         merits = {i: weights.merit_as_matrix(flows[i], sides[i]) for i in (0, 1)}
         ranked = {i: merit for i, merit in merits.items() if merit is not None}
         chosen = [i for i, merit in ranked.items() if merit == max(ranked.values())]
@@ -55,7 +55,7 @@ def ragged_product(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flo
     """As if each row of the data had looked up its expert's matrix."""
     data, weight, sizes = flows[:3]
     axes = ragged(eqn)
-    if not wiring.extended or axes is None or not weight.views or weight.wires is not None:
+    if axes is None or not weight.views or weight.wires is not None:
         return opaque(wiring, eqn, flows)
     (experts,) = set(axes.data_axes) - set(axes.summed)
     rows = grids.along(np.arange(axes.weight_shape[experts]) + 1, experts, 3)
@@ -183,7 +183,7 @@ def _read(wiring: Wiring, axes: Contraction, weight: Flow, data: Flow) -> Grid |
         return None
     read = axes.data_to_weight(data.wires)
     features = set(axes.data_axes.values())
-    if read is None and wiring.extended and grids.varying(data.wires) & features:
+    if read is None and grids.varying(data.wires) & features:
         # One weight reads several wires in different places, as after a pixel shuffle.
         places = set(range(data.wires.ndim)) - features
         read = axes.data_to_weight(wiring.join_along(data.wires, places))
@@ -200,7 +200,7 @@ def _grouped(
     One channel's weights are a row of one group only, which no `Axis` describes. A row of all
     groups is one, and so is a whole group with what it computes: the smaller of the two is taken.
     """
-    if not wiring.extended or axes.groups == 1 or read is None or not read.all():
+    if axes.groups == 1 or read is None or not read.all():
         return read, False
     (inputs,), (outputs,) = axes.summed, axes.free
     indices = (index for view in views[:1] for index in view.indices if index is not None)
@@ -208,7 +208,8 @@ def _grouped(
     if is_ensemble:  # What `vmap` makes of convolutions. Its groups are a stack.
         return read, False
     if axes.groups > axes.weight_shape[inputs]:
-        return read, True
+        wiring.joins_parts = True
+        return read, wiring.reading == Reading.WHOLE
     return wiring.join_along(read, [outputs]), False
 
 
@@ -221,7 +222,7 @@ def _data_product(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> Flow:
         wires = None if flow.wires is None or flow.pooled else axes.weight_to_result(flow.wires)
         if wires is None and flow.wires is not None:
             # A weighted sum of experts' outputs keeps their features apart.
-            is_mixture = wiring.extended and bool(grids.varying(flow.wires) & set(axes.free))
+            is_mixture = bool(grids.varying(flow.wires) & set(axes.free))
             if flow.pooled or (other.wires is None and not is_mixture):
                 wiring.refuse(flow, reasons.FOREIGN_READER)
                 wiring.feeding |= flow.learners

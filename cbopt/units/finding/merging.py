@@ -80,7 +80,7 @@ def merge(wiring: Wiring, flows: Sequence[Flow], *, is_product: bool = False) ->
         layers = frozenset[int]().union(*(flow.pooled for flow in pooled))
         return dataclasses.replace(result, wires=first, pooled=layers, pools=pools, views=views)
     joined = functools.reduce(wiring.join, map(_wires, direct))
-    if wiring.extended and not is_product:
+    if not is_product:
         _check_skips(wiring, direct)
     for flow in pooled:
         if _normalises(wiring, flow, direct):
@@ -111,7 +111,7 @@ def _normalises(wiring: Wiring, flow: Flow, others: Sequence[Flow]) -> bool:
 
 def unpooled(wiring: Wiring, flow: Flow) -> Flow:
     """A sum over some units that is used as a feature, as in maxout, makes one unit of them."""
-    if not wiring.extended or not flow.pooled or _wires(flow).size == 1:
+    if not flow.pooled or _wires(flow).size == 1:
         return flow
     for index in flow.pools:
         wiring.join(*wiring.couplings[index])
@@ -134,7 +134,7 @@ def _without_shared(wiring: Wiring, *pair: Flow) -> list[Flow]:
         return list(pair)
     latest = np.concatenate([[0], *wiring.traits.get("head", [])[-2:]])
     is_head = [np.isin(_wires(flow), latest).all() for flow in pair]
-    wiring.shares_heads |= all(is_head)
+    wiring.joins_parts |= all(is_head)
     if len(shared) == 2:  # Grouped queries' weights meet values: the heads are what is sought.
         shared = [flow for flow, head in zip(pair, is_head, strict=True) if not head]
     if len(shared) != 1:
@@ -165,7 +165,7 @@ def _check_data(
         met = flow.sources & result.sources if flow.wires is None and jaxprs.is_float(var) else 0
         if not met or not grids.varying(wires) <= _long_axes(eqn, var):
             continue
-        may_be_state = wiring.extended and (is_product or met & wiring.initial)
+        may_be_state = is_product or met & wiring.initial
         unsafe = wiring.unsafe_unless_recurrent if may_be_state else wiring.unsafe
         unsafe.append((wires.ravel(), reasons.GATES_INPUT if is_product else reasons.BESIDE_DATA))
 

@@ -7,7 +7,7 @@ import types
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from cbopt._core.paths import nearest
-from cbopt._core.validation import check_choice, check_static_int
+from cbopt._core.validation import check_choice
 from cbopt.units.declare import KINDS, Kind, Units
 from cbopt.units.finding import reasons, report
 from cbopt.units.finding.grouping import Features
@@ -98,8 +98,7 @@ class FoundUnits(Mapping[str, Units]):
         if self is other or not isinstance(other, FoundUnits):
             return self is other or super().__eq__(other)
         return self._groups == other._groups and all(
-            (units.kind, units.edition) == (other[name].kind, other[name].edition)
-            for name, units in self.items()
+            units.kind == other[name].kind for name, units in self.items()
         )
 
     def __or__(self, other: Mapping[str, Units]) -> dict[str, Units]:
@@ -113,24 +112,14 @@ class FoundUnits(Mapping[str, Units]):
         dropped = self._matching(patterns, kind) if patterns or kind is not None else set()
         return self._keeping(self.keys() - dropped)
 
-    def only(
-        self,
-        *patterns: str,
-        kind: Kind | Collection[Kind] | None = None,
-        edition: int | None = None,
-    ) -> "FoundUnits":
+    def only(self, *patterns: str, kind: Kind | Collection[Kind] | None = None) -> "FoundUnits":
         """Keeps the groups that meet all the conditions given.
 
         Args:
             *patterns: names, of which one must match. `*` stands for any text.
             kind: a kind of unit, or several.
-            edition: keeps what that edition of `find_units` found. cbopt 0.1 had edition 1.
         """
-        names = self._matching(patterns, kind)
-        if edition is not None:
-            check_static_int(1, edition=edition)
-            names = {name for name in names if self[name].edition <= edition}
-        return self._keeping(names)
+        return self._keeping(self._matching(patterns, kind))
 
     def _matching(self, patterns: Sequence[str], kind: Kind | Collection[Kind] | None) -> set[str]:
         kinds = KINDS if kind is None else (kind,) if isinstance(kind, str) else tuple(kind)

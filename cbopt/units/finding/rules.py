@@ -40,7 +40,7 @@ def concatenation(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow
             moved = view.map(functools.partial(place, zero_elsewhere=False))
             views.append(dataclasses.replace(moved, present=place(view.present)))
     wires = grids.compact(functools.reduce(np.maximum, parts)) if parts else None
-    is_padded = wiring.extended and not all(flow.views or flow.is_zero for flow in flows)
+    is_padded = not all(flow.views or flow.is_zero for flow in flows)
     held = weights.altered(views) if is_padded else tuple(views)
     writers = union(flow.writers for flow in flows if flow.wires is not None)
     return [dataclasses.replace(downstream(flows), wires=wires, views=held, writers=writers)]
@@ -113,7 +113,7 @@ def along_other_axes(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[F
         kept = _KEPT_AXES[eqn.primitive.name](eqn)
         source = operand.wires
         is_choice = eqn.primitive.name in lookups.LOOKUPS and grids.varying(source) & set(kept)
-        if wiring.extended and is_choice and not operand.pooled:
+        if is_choice and not operand.pooled:
             # Among experts' outputs, say: any of them may come to stand for a feature.
             source = wiring.join_along(source, grids.varying(source) - set(kept))
         wires = grids.relocate(source, kept, len(shape(eqn.outvars[0])))
@@ -121,7 +121,7 @@ def along_other_axes(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[F
         result = (
             None if wires is None else dataclasses.replace(operand.on(wires), learners=learners)
         )
-    elif operand.wires is None and operand.views and wiring.extended:
+    elif operand.wires is None and operand.views:
         result = _look_up(wiring, eqn, flows)
     if result is None:
         return opaque(wiring, eqn, flows)
@@ -146,7 +146,7 @@ def scatter(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
     ndim = len(shape(eqn.outvars[0]))
     wires = None if update.wires is None else grids.relocate(update.wires, kept, ndim)
     has_wires = wires is not None or (update.wires is None and operand.wires is not None)
-    if not wiring.extended or not has_wires:
+    if not has_wires:
         return opaque(wiring, eqn, flows)
     opaque(wiring, eqn, [flow for i, flow in enumerate(flows) if i not in (0, position)])
     for flow in (operand, update):
@@ -155,7 +155,7 @@ def scatter(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
 
 
 def _barrier(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
-    return flows if wiring.extended else opaque(wiring, eqn, flows)
+    return flows
 
 
 RULES: dict[str, Rule] = {

@@ -43,19 +43,16 @@ def survey(
         wiring, learners = _record(program, reading)
         seen = sorted(candidates(wiring, learners), key=lambda c: sorted(c.paths))
         for candidate in seen:
-            if not candidate.reason and reading == Reading.WHOLE and not groups.adds(candidate):
-                continue
             fitted = candidate.reason or fit(candidate.tables, wiring.shapes)
             if isinstance(fitted, str):
                 candidate.reason = fitted
             else:
-                groups.offer(candidate, _described(fitted[0], wiring), fitted[1], reading)
-        if wiring.extended:
-            left_out = _reasons(seen, left_out)
-            # The parts of an ordinary head are not wanted.
-            wholes = (c for c in seen if c.has_parts and (c.reason or c.kind != "head"))
-            if not wiring.shares_heads and not any(wholes):
-                break
+                groups.offer(candidate, _described(fitted[0], wiring), fitted[1])
+        left_out = _reasons(seen, left_out)
+        # The parts of an ordinary head are not wanted.
+        wholes = (c for c in seen if c.has_parts and (c.reason or c.kind != "head"))
+        if not wiring.joins_parts and not any(wholes):
+            break
     # What one reading gave up, another may have found.
     missed = {
         p for c in seen for (p, _), mask in groups.uncovered(c.features).items() if mask.any()
@@ -150,29 +147,27 @@ class _Groups:
     def adds(self, candidate: Candidate) -> bool:
         return any(mask.any() for mask in self.uncovered(candidate.features).values())
 
-    def offer(
-        self, candidate: Candidate, units: Units, shape: tuple[int, ...], reading: Reading
-    ) -> None:
+    def offer(self, candidate: Candidate, units: Units, shape: tuple[int, ...]) -> None:
         """Takes a group if it has features that none has, or is a finer part of a coarse one."""
-        is_first = reading == Reading.FIRST
-        if not (is_first or self.adds(candidate) or self._refines(candidate, shape)):
+        if not (self.adds(candidate) or self._refines(candidate, shape)):
             return
         first = units.incoming[0]
         name = first.path.replace(".", "_") + (f"@{first.start}" if first.start else "")
-        if name in self.units and not is_first:
+        if name in self.units:
             name += f"@{candidate.kind}"
         while name in self.units:
             name += "_"
-        edition = 1 if is_first else 2
-        self.units[name] = dataclasses.replace(units, kind=candidate.kind, edition=edition)
+        self.units[name] = dataclasses.replace(units, kind=candidate.kind)
         self.shapes[name], self.features[name] = shape, candidate.features
         self.inexact += [] if candidate.exact else [name]
         for key in candidate.features:
             self._names[key].append(name)
 
     def _refines(self, candidate: Candidate, shape: tuple[int, ...]) -> bool:
-        """Whether these are an expert's neurons, or the query heads of a key-value head."""
-        coarse = ("expert", "head") if candidate.kind == "head" else ("expert",)
+        """Whether these are an expert's neurons, or the heads or channels of a group of them."""
+        coarse = (
+            ("expert", candidate.kind) if candidate.kind in ("head", "channel") else ("expert",)
+        )
         return all(
             self.units[name].kind in coarse and math.prod(self.shapes[name]) < math.prod(shape)
             for key, mask in candidate.features.items()

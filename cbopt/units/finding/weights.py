@@ -23,7 +23,7 @@ def combine(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> tuple[View, ...
         linear = holders
     elif name in ("div", "dot_general", "mul"):
         linear = _linear_factor(wiring, name, flows, holders)
-    elif name in ("add", "add_any", "select_n", "sub") and wiring.extended:
+    elif name in ("add", "add_any", "select_n", "sub"):
         first = int(name == "select_n")
         vanishes = all(_keeps_zero(flow) or flow.is_zero for flow in flows[first:])
         linear = [i for i in holders if i >= first and vanishes]
@@ -54,7 +54,7 @@ def _linear_factor(wiring: Wiring, name: str, flows: list[Flow], holders: list[i
     if len(holders) == 1:
         return candidates
     paths = [{view.path for view in flow.views} for flow in flows]
-    if not wiring.extended or paths[0] & paths[1]:
+    if paths[0] & paths[1]:
         return []
 
     def merit(i: int) -> tuple[bool, bool, int]:

@@ -25,16 +25,13 @@ class Reading(enum.IntEnum):
     """A way to read a program. Each is sound on its own.
 
     Attributes:
-        FIRST: with the rules of edition 1 alone. Its groups are keys of checkpoints, and a rule
-            that follows wires further can merge groups. So new rules ask for `Wiring.extended`.
-        WHOLE: with all rules.
-        PARTS: likewise, but what many units share, such as an expert's gate or a key-value head,
+        WHOLE: as it is.
+        PARTS: what many units share, such as an expert's gate or a key-value head,
             is given up, so that it does not make one unit of them.
     """
 
-    FIRST = 0
-    WHOLE = 1
-    PARTS = 2
+    WHOLE = 0
+    PARTS = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +107,8 @@ class Wiring:
         feeding: the layers whose features reach another layer.
         initial: the sources that stand for the initial state of a `scan`.
         recipes: how each `Flow.value` was computed.
-        shares_heads: whether one head met several, as a key-value head meets its query heads.
+        joins_parts: whether units were joined that have parts of their own, as a key-value head
+            joins its query heads, or a convolution's group its channels.
     """
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], reading: Reading) -> None:
@@ -132,17 +130,13 @@ class Wiring:
         self.loops: set[str] = set()
         self.recipes: dict[int, tuple[Any, ...]] = {}
         self.feeding = self.initial = 0
-        self.shares_heads = False
+        self.joins_parts = False
         self.wire_count = 1
         self._source_count = 0
         self._layer_of_wire = np.full(1, -1, np.int32)
         self._layer_of_source: dict[int, Layer] = {}
         self._applications: dict[Hashable, int] = {}
         self._values: dict[Hashable, int] = {}
-
-    @property
-    def extended(self) -> bool:
-        return self.reading != Reading.FIRST
 
     def new_source(self) -> int:
         self._source_count += 1

@@ -1,7 +1,6 @@
 """`observe`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,7 +38,7 @@ def observe(
         where: takes the arguments of `fn`, and returns a mask of the examples that count, such as
             a padding mask of shape `(batch, time)`. It must match the leading axes of the
             activations, not counting those of the units. It may also return a dict with a mask,
-            or None, for each group. Groups of a later `edition` may be missing from it.
+            or None, for each group.
 
     Returns:
         A function with the arguments of `fn` that returns `(output, stats)`, or
@@ -80,7 +79,7 @@ def observe(
         values, taps = tapped(program, groups, context)
         for name, group in groups.items():
             _check_tapped(group, taps[name], context.lost.get(name))
-        stats = {name: pool(group, _masked(name, taps[name])) for name, group in groups.items()}
+        stats = {name: pool(group, _masked(taps[name])) for name, group in groups.items()}
         output = program.finish(values)
         if not has_aux:
             return output, stats
@@ -115,11 +114,10 @@ def tapped(
 
 def _marks(groups: Mapping[str, Group], leaves: Mapping[str, Any]) -> dict[str | None, Marks]:
     """The marks of each outgoing weight and each other matrix, by path."""
-    may_merge = any(group.edition > 1 for group in groups.values())  # Edition 1 knew no adapters.
     marks: dict[str | None, Marks] = {
         path: {-1: Mark(None, np.ones((1,) * leaf.ndim, int))}
         for path, leaf in leaves.items()
-        if may_merge and sum(n > 1 for n in leaf.shape) > 1
+        if sum(n > 1 for n in leaf.shape) > 1
     }
     spans = ((name, span) for name, group in groups.items() for span in group.outgoing)
     for origin, (name, span) in enumerate(spans):
@@ -135,28 +133,17 @@ def _masks(given: Any, groups: Mapping[str, Group]) -> dict[str | None, Mask]:
             f"`where` returned a mask for {name!r}, which is no group. The nearest names are "
             f"{nearest(name, groups)}."
         )
-    # A program may have been written before the groups of a later edition were found.
-    if missing := [name for name in groups if name not in masks and groups[name].edition == 1]:
+    if missing := [name for name in groups if name not in masks]:
         raise ValueError(f"`where` returned no mask for {missing}. Give None where none is needed.")
-    return {
-        name: Mask(
-            None if masks.get(name) is None else jnp.asarray(masks[name]).astype(bool),
-            required=group.edition == 1,
-        )
-        for name, group in groups.items()
-    }
+    return {n: Mask(None if x is None else jnp.asarray(x).astype(bool)) for n, x in masks.items()}
 
 
-def _masked(name: str, taps: list[Tap]) -> list[Tap]:
-    """The taps that the mask fits, such as that of a recurrent layer's whole sequence, or all."""
-    fitting = [tap for tap in taps if not tap.unmasked]
+def _masked(taps: list[Tap]) -> list[Tap]:
+    """The taps that the mask fits, such as that of a recurrent layer's whole sequence."""
+    fitting = [tap for tap in taps if not tap.misfit]
     if not fitting:
-        warnings.warn(
-            f"The mask from `where` does not fit the activations of group {name!r}, so all of "
-            "them count. Return a dict of masks with one that fits that group, or with None.",
-            stacklevel=4,
-        )
-    return fitting or taps
+        raise ValueError(taps[0].misfit)
+    return fitting
 
 
 def _check_tapped(group: Group, taps: list[Tap], lost_at: str | None) -> None:

@@ -22,13 +22,11 @@ class Mask(NamedTuple):
 
     Attributes:
         values: None if all do.
-        required: whether activations that it does not fit are an error.
         in_order: whether the activations still have their examples in the order of the mask.
         step: inside a scan over time, the mask of this step.
     """
 
     values: jax.Array | None
-    required: bool = True
     in_order: bool = True
     step: jax.Array | None = None
 
@@ -46,13 +44,13 @@ class Tap:
 
     Attributes:
         origin: the mark of that weight, by which a scan around it knows its own.
-        unmasked: whether a mask did not fit, so that all examples were counted.
+        misfit: why the mask did not fit, so that all examples were counted; or empty.
     """
 
     sums: ActivationStats
     mark: Mark
     origin: int = dataclasses.field(metadata={"static": True})
-    unmasked: bool = dataclasses.field(metadata={"static": True})
+    misfit: str = dataclasses.field(metadata={"static": True})
 
 
 def measure(h: jax.Array, mark: Mark, origin: int, features: set[int], mask: Mask) -> Tap:
@@ -68,8 +66,8 @@ def measure(h: jax.Array, mark: Mark, origin: int, features: set[int], mask: Mas
     else:
         sums, units = _by_expert(mark.picks, h, kept, where), units.squeeze()
         units = np.where(units, np.add.outer(mark.picks.offsets, units), 0)
-    unmasked = where is None and mask.values is not None
-    return Tap(jax.tree.map(replicated, sums), Mark(mark.group, units), origin, unmasked)
+    misfit = _misfit(mask, h.shape, examples, mark) if where is None else ""
+    return Tap(jax.tree.map(replicated, sums), Mark(mark.group, units), origin, misfit)
 
 
 def _through(
@@ -117,10 +115,15 @@ def _aligned(
         return values.reshape([n if axis in covered else 1 for axis, n in enumerate(shape)])
     if mask.in_order and mask.step is not None and lengths[:1] == mask.step.shape:
         return mask.step.reshape([n if axis == examples[0] else 1 for axis, n in enumerate(shape)])
-    if not mask.required:
-        return None
+    return None
+
+
+def _misfit(mask: Mask, shape: tuple[int, ...], examples: list[int], mark: Mark) -> str:
+    if mask.values is None:
+        return ""
+    values, lengths = mask.values, tuple(shape[axis] for axis in examples)
     order = "" if mask.in_order else " and sorted by expert"
-    raise ValueError(
+    return (
         f"The mask has shape {values.shape}, but the activations of group {mark.group!r} have "
         f"shape {shape}, with examples along {lengths}{order}. A mask must match the first of "
         "those axes. Let `where` return a dict from group names to masks, with None for a group "

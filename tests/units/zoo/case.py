@@ -19,7 +19,6 @@ class Case:
     x: Any
     groups: dict[str, Units]
     inexact: tuple[str, ...] = ()
-    added: dict[str, Units] = dataclasses.field(default_factory=dict)  # Since edition 1.
     kinds: str | None = None
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # Part of each reason.
 

@@ -14,8 +14,8 @@ from tests.units.zoo.plain_models import mlp, squares
 EDGES = jnp.array([[0, 1, 2, 3, 3], [1, 2, 3, 0, 1]])
 
 
-def new(fn, params, x, added, kinds, **expected):
-    return Case(fn, params, x, expected.pop("groups", {}), added=added, kinds=kinds, **expected)
+def new(fn, params, x, groups, kinds, **expected):
+    return Case(fn, params, x, groups, kinds=kinds, **expected)
 
 
 @case
@@ -68,10 +68,10 @@ def linen_stacked_bidirectional_rnn():
         incoming = f"{name}/h/kernel:1 {name}/i/kernel:1"
         return linen_models.group(incoming, readers, f"{name}/i/bias:0")
 
-    added = cell("f", Axis("params/top/i/kernel", 0, stop=W))
-    added |= cell("b", Axis("params/top/i/kernel", 0, start=W))
-    added |= cell("top", Axis("params/out/kernel", 0))
-    return linen_models.build(body, normal(W, W, W), {}, added=added, kinds="recurrent")
+    groups = cell("f", Axis("params/top/i/kernel", 0, stop=W))
+    groups |= cell("b", Axis("params/top/i/kernel", 0, start=W))
+    groups |= cell("top", Axis("params/out/kernel", 0))
+    return linen_models.build(body, normal(W, W, W), groups, kinds="recurrent")
 
 
 def convolve(x, w, groups=1):
@@ -86,8 +86,8 @@ def squeeze_excite():
         return x + convolve(h * gate[..., None], p["b"])
 
     params = weights(a=(W, W, W), b=(W, W, W)) | squares(["squeeze", "excite"])
-    added, groups = group("a:0 excite:1", "b:1 squeeze:0"), group("squeeze:1", "excite:0")
-    return new(fn, params, normal(W, W, W), added, "channel neuron", groups=groups)
+    groups = group("a:0 excite:1", "b:1 squeeze:0") | group("squeeze:1", "excite:0")
+    return new(fn, params, normal(W, W, W), groups, "channel neuron")
 
 
 def grouped(groups, width):
@@ -100,13 +100,13 @@ def grouped(groups, width):
 
 @case
 def few_wide_convolution_groups():
-    return new(*grouped(2, W), group("a:0", "g:1"), "channel", groups=group("g:0", "z:1", size=8))
+    return new(*grouped(2, W), group("a:0", "g:1") | group("g:0", "z:1", size=8), "channel")
 
 
 @case
 def many_narrow_convolution_groups():
-    paths = group("a:0 g:0", "z:1", block=2)
-    return new(*grouped(W, 2), paths, "channel", groups=group("g:0", "z:1", size=8))
+    paths = group("a:0 g:0", "z:1", block=2) | group("g:0", "z:1", size=8)
+    return new(*grouped(W, 2), paths, "channel")
 
 
 @case
@@ -134,8 +134,8 @@ def half_a_layer_returned():
         h = relu(x @ p["a"])
         return {"y": h @ p["b"], "features": h[:, W:]}
 
-    params, added = weights(a=(W, 2 * W), b=(2 * W, W)), group("a:1", "b:0", stop=W)
-    return new(fn, params, normal(W, W), added, "neuron", left_out={"a": "output"})
+    params, groups = weights(a=(W, 2 * W), b=(2 * W, W)), group("a:1", "b:0", stop=W)
+    return new(fn, params, normal(W, W), groups, "neuron", left_out={"a": "output"})
 
 
 def experts():
@@ -197,8 +197,8 @@ def experts_gated_before_their_outputs():
         h = jnp.tanh(jnp.einsum("td,edf->tef", x, p["a"]) + p["bias"])
         return jnp.einsum("tef,efd->td", h * softmax(x @ p["router"])[..., None], p["b"])
 
-    whole, added = group("a:0 router:1", "b:0", "bias:0"), {"a@neuron": EXPERT_NEURONS["a"]}
-    return new(fn, experts(), TOKENS, added, "expert neuron", groups=whole, inexact=("a",))
+    whole, neurons = group("a:0 router:1", "b:0", "bias:0"), {"a@neuron": EXPERT_NEURONS["a"]}
+    return new(fn, experts(), TOKENS, whole | neurons, "expert neuron", inexact=("a",))
 
 
 def attention(heads):
@@ -231,7 +231,7 @@ def message_passing():
         return jax.ops.segment_sum(messages, EDGES[1], W) @ p["c"]
 
     params = weights(a=(W, W), b=(2 * W, W), c=(W, W))
-    return new(fn, params, normal(W, W), group("b:1", "c:0"), "neuron", groups=group("a:1", "b:0"))
+    return new(fn, params, normal(W, W), group("a:1", "b:0") | group("b:1", "c:0"), "neuron")
 
 
 @case
@@ -241,8 +241,8 @@ def noisy_weights():
         noisy = {name: p[name] + p[f"{name}_sigma"] * jnp.outer(noise, noise) for name in "ab"}
         return mlp(noisy, x)
 
-    added = group("a:1 a_sigma:1", "b:0 b_sigma:0")
-    return new(fn, squares(["a", "a_sigma", "b", "b_sigma"]), normal(W, W), added, "neuron")
+    groups = group("a:1 a_sigma:1", "b:0 b_sigma:0")
+    return new(fn, squares(["a", "a_sigma", "b", "b_sigma"]), normal(W, W), groups, "neuron")
 
 
 @case
@@ -263,9 +263,9 @@ def adapters_merged_into_a_frozen_base():
         h = relu(x @ (base["a"] + 0.5 * p["down"] @ p["up"]))
         return h @ (base["b"] + p["torch_up"] @ p["torch_down"]).T
 
-    added = group("down:1", "up:0") | group("torch_down:0", "torch_up:1")
+    groups = group("down:1", "up:0") | group("torch_down:0", "torch_up:1")
     params = squares(["down", "up", "torch_down", "torch_up"])
-    return new(fn, params, normal(W, W), added, "neuron", left_out={"up": "frozen"})
+    return new(fn, params, normal(W, W), groups, "neuron", left_out={"up": "frozen"})
 
 
 @case
@@ -273,8 +273,8 @@ def adapter_merged_into_a_trained_base():
     def fn(p, x):
         return relu(x @ p["a"]) @ (p["b"] + p["c"] @ p["d"])
 
-    added = group("a:1", "b:0 c:0") | group("c:1", "d:0")
-    return new(fn, squares("abcd"), normal(W, W), added, "neuron")
+    groups = group("a:1", "b:0 c:0") | group("c:1", "d:0")
+    return new(fn, squares("abcd"), normal(W, W), groups, "neuron")
 
 
 @case

@@ -91,4 +91,4 @@ def equinox_lstm_in_a_python_loop():
         return model[1](state[0])
 
     cell = group("0/weight_hh:0 0/weight_ih:0", "0/weight_hh:1 1/layers/0/weight:1", "0/bias:0")
-    return Case(fn, model, normal(W, W), mlp_groups("1/"), added=cell, kinds="recurrent neuron")
+    return Case(fn, model, normal(W, W), mlp_groups("1/") | cell, kinds="recurrent neuron")

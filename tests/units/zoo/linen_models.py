@@ -166,4 +166,4 @@ def linen_lstm_between_dense_layers():
         f"{hidden.replace(':1', ':0')} b/kernel:0",
         hidden.replace("kernel:1", "bias:0"),
     )
-    return build(body, normal(W, W, W), groups, added=cell, kinds="neuron recurrent")
+    return build(body, normal(W, W, W), groups | cell, kinds="neuron recurrent")

@@ -71,4 +71,4 @@ def nnx_gru():
         "2/cell/dense_i/bias:0",
         under="layers/",
     )
-    return Case(call, model, normal(W, W, W), groups, added=cell, kinds="neuron recurrent")
+    return Case(call, model, normal(W, W, W), groups | cell, kinds="neuron recurrent")

@@ -151,7 +151,7 @@ def plain_grouped_query_attention():
     params = weights(q=(W, 8 * W), k=(W, 4 * W), v=(W, 4 * W), o=(8 * W, W))
     incoming = [Axis("k", 1, block=W), Axis("q", 1, block=2 * W), Axis("v", 1, block=W)]
     groups, queries = group(incoming, "o:0", block=2 * W), group("q:1", "o:0", block=W, size=8)
-    return Case(fn, params, normal(W, W, W), groups, added=queries, kinds="head")
+    return Case(fn, params, normal(W, W, W), groups | queries, kinds="head")
 
 
 def stacked_blocks(loop):
