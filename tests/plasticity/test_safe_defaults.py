@@ -131,6 +131,24 @@ def test_fresh_weights_are_not_as_large_as_trained_ones():
         assert (new["b0"] == 0).all() == is_zero
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        cbopt.reset_layers(STILL, key=KEY, every=1),
+        cbopt.selective_reinit(STILL, key=KEY, fraction=1.0, every=1),
+    ],
+)
+def test_a_trained_layer_is_redrawn_small_and_an_embedding_as_it_was(tx):
+    shapes = {
+        "dense": {"kernel": np.zeros((100, 50), "f4")},
+        "embedding": np.zeros((100, 50), "f4"),
+    }
+    params = noise_like(shapes, np.random.default_rng(0))
+    new, _ = stepper(tx)(params, tx.init(params), params)
+    assert new["dense"]["kernel"].std() == pytest.approx(0.1, rel=0.05)
+    assert new["embedding"].std() == pytest.approx(1, rel=0.05)
+
+
 def test_selective_reinit_keeps_rows_that_are_looked_up_rarely_or_never():
     table = noise_like(np.zeros((12, 8), "f4"), np.random.default_rng(0))
     grads = np.zeros((6, 12, 8), "f4")

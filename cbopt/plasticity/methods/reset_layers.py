@@ -78,7 +78,8 @@ def reset_layers(
         keep: the share of the old weights that stays. It may be traced.
         fresh_scale: the weight of the fresh ones. The default is 1 − keep. It may be traced.
         fresh: a function from a key to new parameters, such as the model's `init`, or a tree to
-            copy. By default they are uniform, with each tensor's mean and variance at `init`.
+            copy. By default they are uniform, with each tensor's mean and variance at `init`,
+            or with variance 1 / fan-in for a layer that was far larger, as a trained one is.
         moments: for those layers, `"typical"` clears first moments and keeps second ones, so that
             steps keep their size; `"zero"` clears both; `"keep"` neither. `"restart"` starts the
             whole optimizer anew, with its step count and schedules, as the papers do.
@@ -127,18 +128,17 @@ class _ResetLayers(Method):
     def init(self, params: PyTree) -> ResetLayersState:
         weights = self._chosen(params)
         patterns.check_used(self.layers, list(weights) or list(leaves_by_path(params)))
-        sources: dict[str, Any] = {}
+        sources: dict[str, Any] = fresh_weights.layer_spreads(params, weights)
         if trees.is_function(self.fresh):
             shapes = leaves_by_path(jax.eval_shape(self.fresh, self.key))
             for path, weight in weights.items():
                 fresh_weights.counterpart(shapes, "fresh", path, weight.shape)
-        for path, weight in weights.items():
-            is_copied = self.fresh is not None and not trees.is_function(self.fresh)
-            sources[fresh_weights.state_key(path)] = (
-                fresh_weights.copy_of(leaves_by_path(self.fresh), path, weight)
-                if is_copied
-                else fresh_weights.measure(weight)
-            )
+        elif self.fresh is not None:
+            copies = leaves_by_path(self.fresh)
+            sources = {
+                fresh_weights.state_key(path): fresh_weights.copy_of(copies, path, weight)
+                for path, weight in weights.items()
+            }
         count, phase, has_reset = (jnp.zeros((), dtype) for dtype in (jnp.int32, jnp.int32, bool))
         return ResetLayersState(count, phase, has_reset, noise.seed_from(self.key), sources, None)
 

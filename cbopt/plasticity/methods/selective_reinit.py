@@ -64,8 +64,9 @@ def selective_reinit(
 ) -> optax.GradientTransformationExtraArgs:
     """After every `every`-th step of `inner`, redraws the least useful weights of each tensor.
 
-    Fresh values are uniform, with the tensor's mean and variance at `init`. Give either
-    `threshold` or `fraction`.
+    Fresh values are uniform, with the tensor's mean and variance at `init`, or with variance
+    1 / fan-in for a layer that was far larger, as a trained one is. Give either `threshold` or
+    `fraction`.
 
     Args:
         inner: any optax optimizer.
@@ -129,6 +130,8 @@ class _SelectiveReinit(Method):
     def init(self, params: PyTree) -> SelectiveReinitState:
         weights = selected(self.mask, params).items()
         spreads = {fresh.state_key(path): fresh.measure(weight) for path, weight in weights}
+        if self.robust:
+            spreads = fresh.layer_spreads(params, dict(weights))
         phase = jnp.zeros((), jnp.int32)
         zeros = {path: jnp.zeros_like(weight, jnp.bfloat16) for path, weight in weights}
         peaks = trees.mirror(params, zeros) if self._keeps_peaks else None

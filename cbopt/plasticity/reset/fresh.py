@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from cbopt._core.meshes import replicated
 from cbopt._core.paths import PyTree, leaves_by_path, nearest
 from cbopt._core.storage import widen
+from cbopt._core.tree_reading import read_tree
 from cbopt._core.trees import is_function
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.shards import Shard, put
@@ -112,14 +113,31 @@ def _untrained(spread: Spread, span: Span, group: Group, weights: Mapping[str, A
         return spread
     is_incoming = span in group.incoming
     judged = span if is_incoming else group.incoming[0]
-    mean, std = spread if is_incoming else measure(weights[judged.path], judged.stack)
-    # Training leaves the mean near zero. Weights far from it were put there on purpose.
-    is_large = (std**2 * _fan_in(judged) > _MOST_GAIN**2) & (jnp.abs(mean) < std)
+    incoming = spread if is_incoming else measure(weights[judged.path], judged.stack)
+    is_large = _looks_trained(incoming, _fan_in(judged))
     by_copy = jnp.moveaxis(is_large, judged.stack, range(len(judged.stack)))
     by_copy = by_copy.reshape(span.stack_shape + (1,) * (len(span.shape) - len(span.stack)))
     is_trained = jnp.moveaxis(by_copy, range(len(span.stack)), span.stack) & (spread.std > 0)
     usual = 0.0, _fan_in(span) ** -0.5 if is_incoming else 0.0
     return Spread(*(jnp.where(is_trained, *pair) for pair in zip(usual, spread, strict=True)))
+
+
+def layer_spreads(params: PyTree, weights: Mapping[str, jax.Array]) -> dict[str, Spread]:
+    """`measure` by state key, with the usual start for what is plainly a trained layer's matrix."""
+    shown, spreads = read_tree(params), {}
+    for path, weight in weights.items():
+        spread, matrix = measure(weight), shown[path].matrix
+        if matrix and matrix.role != "embedding" and not shown[path].doubts:
+            fan_in = matrix.fans(weight.shape)[0]
+            pairs = zip((0.0, fan_in**-0.5), spread, strict=True)
+            spread = Spread(*[jnp.where(_looks_trained(spread, fan_in), *pair) for pair in pairs])
+        spreads[state_key(path)] = spread
+    return spreads
+
+
+def _looks_trained(spread: Spread, fan_in: int) -> jax.Array:
+    # Training leaves the mean near zero. Weights far from it were put there on purpose.
+    return (spread.std**2 * fan_in > _MOST_GAIN**2) & (jnp.abs(spread.mean) < spread.std)
 
 
 def _fan_in(span: Span) -> int:
