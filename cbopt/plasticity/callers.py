@@ -74,7 +74,7 @@ def _optax_calls() -> Iterator[tuple[str, Mapping[str, Any]]]:
     """The name and the variables of each."""
     for frame in _frames():
         if frame.f_globals.get("__name__", "").startswith("optax."):
-            yield frame.f_code.co_qualname, frame.f_locals
+            yield frame.f_code.co_qualname, dict(frame.f_locals)
 
 
 def _members(wrapper: str, local: Mapping[str, Any]) -> tuple[list[Any], list[tuple[Any, Any]]]:
