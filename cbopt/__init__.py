@@ -37,6 +37,7 @@ from cbopt.plasticity.methods.snr import snr
 from cbopt.plasticity.methods.trac import trac
 from cbopt.plasticity.repeating import repeat_reset
 from cbopt.plasticity.reporting import report
+from cbopt.replay import reservoir
 from cbopt.units.declare import Axis, Units
 from cbopt.units.finding.find import find_units
 from cbopt.units.finding.matrices import find_matrices
@@ -84,6 +85,7 @@ __all__ = [
     "regularize_spectrum",
     "repeat_reset",
     "report",
+    "reservoir",
     "reset_layers",
     "rewind",
     "rmsprop",
