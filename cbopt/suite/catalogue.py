@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from cbopt.suite import images, language, regression, vision
+from cbopt.suite import images, language, ordinary, regression, vision
 from cbopt.suite.dqn import DQN
 from cbopt.suite.errors import InputError
 from cbopt.suite.ppo import PPO
@@ -20,12 +21,13 @@ from cbopt.suite.training import MEASURES, OPTIMIZERS
 
 
 class Entry(NamedTuple):
-    """A problem as a user names it. `small images` are reduced to 8 × 8 grey pixels."""
+    """A problem as a user names it. With `side`, images are reduced to that many grey pixels."""
 
     title: str
     make: Callable[..., Problem]
-    data: Literal["images", "small images", "text"] | None
+    data: Literal["images", "text"] | None
     defaults: Mapping[str, Any]
+    side: int | None = None
 
 
 def _defaults(
@@ -33,6 +35,11 @@ def _defaults(
 ) -> dict[str, Any]:
     sizes = {"tasks": tasks, "examples": examples, "batch_size": batch_size, "width": width}
     return {"seeds": 3, **sizes, "optimizer": "adam", "learning_rate": 0.01} | others
+
+
+def _everyday(title: str, make: Callable[..., Problem], tasks: int) -> Entry:
+    defaults = _defaults(tasks, 16_000, 32, 64, learning_rate=0.001)
+    return Entry(title, make, "images", defaults, ordinary.SIDE)
 
 
 _SLOW_BITS = {"seeds": 30, "optimizer": "sgd", "flip": "one", "target": "code"}
@@ -51,15 +58,14 @@ PAPER = {
         _defaults(50, 10_000, 16, 100, learning_rate=0.001),
     ),
 }
-SUITE = {
-    "permuted-small": Entry(
-        "Permuted pixels", vision.Permuted, "small images", _defaults(60, 4800)
-    ),
+# Plasticity is lost within seconds, since the networks are small and the rates high.
+CHANGING = {
+    "permuted-small": Entry("Permuted pixels", vision.Permuted, "images", _defaults(60, 4800), 8),
     "random-labels": Entry(
-        "Random labels", vision.RandomLabels, "small images", _defaults(20, 16_000)
+        "Random labels", vision.RandomLabels, "images", _defaults(20, 16_000), 8
     ),
     "shuffled-classes": Entry(
-        "Shuffled classes", vision.ShuffledClasses, "small images", _defaults(40, 3200)
+        "Shuffled classes", vision.ShuffledClasses, "images", _defaults(40, 3200), 8
     ),
     "regression-tanh": Entry(
         "Slowly-changing regression, tanh",
@@ -71,15 +77,17 @@ SUITE = {
         "Targets that drift in scale", regression.DriftingScale, None, _defaults(40, 8000)
     ),
     "warm-start": Entry(
-        "Warm start", vision.WarmStart, "small images", _defaults(6, 48_000, learning_rate=0.003)
+        "Warm start", vision.WarmStart, "images", _defaults(6, 48_000, learning_rate=0.003), 8
     ),
     "ppo": Entry("PPO on a shifting CartPole", PPO, None, _defaults(10, 32_000, 32, seeds=8)),
     "dqn": Entry("Q-learning on a scrambled Catch", DQN, None, _defaults(12, 400)),
     "permuted-vocabulary": Entry(
         "Permuted vocabulary", language.PermutedVocabulary, "text", _defaults(30, 2400, 8, 16)
     ),
+}
+CONTROLS = {
     "steady-images": Entry(
-        "Steady images", vision.Steady, "small images", _defaults(20, 16_000, learning_rate=0.003)
+        "Steady images", vision.Steady, "images", _defaults(20, 16_000, learning_rate=0.003), 8
     ),
     "steady-text": Entry(
         "Steady text", language.SteadyText, "text", _defaults(10, 4000, 8, 16, learning_rate=0.003)
@@ -87,10 +95,32 @@ SUITE = {
     "related-tasks": Entry(
         "Related tasks",
         vision.Related,
-        "small images",
+        "images",
         _defaults(100, 1600, optimizer="sgd", learning_rate=0.05),
+        8,
     ),
 }
+# Work at ordinary rates, on which a cure must do no harm.
+ORDINARY = {
+    "seasons": _everyday("Seasons that return", ordinary.Seasons, 40),
+    "new-classes": _everyday("New classes, with replay", ordinary.NewClasses, 5),
+    "text-in-order": Entry(
+        "Text in file order",
+        language.TextInOrder,
+        "text",
+        _defaults(20, 2400, 8, 16, learning_rate=0.003),
+    ),
+    "bursts": _everyday("Bursts of corrupt batches", ordinary.Bursts, 12),
+    "late-bursts": _everyday("Corrupt bursts under a cosine decay", ordinary.LateBursts, 12),
+    "heavy-tails": _everyday("Heavy-tailed batches", ordinary.HeavyTails, 12),
+    "long-regression": Entry(
+        "A long, steady regression",
+        regression.SteadyRegression,
+        None,
+        _defaults(40, 80_000, learning_rate=0.001),
+    ),
+}
+SUITE = CHANGING | CONTROLS | ORDINARY
 ENTRIES = PAPER | SUITE
 CHOICES = {"optimizer": tuple(OPTIMIZERS), "flip": ("one", "all"), "target": ("code", "paper")}
 
@@ -126,11 +156,7 @@ def load(
             f"{spell('examples')} ({settings['examples']}) must be a multiple of "
             f"{spell('batch_size')} ({settings['batch_size']})"
         )
-    own: dict[str, Any] = {
-        k: settings[k]
-        for k in ("examples", "batch_size", "width", "flip", "target")
-        if k in settings
-    }
+    own = {k: x for k, x in settings.items() if k in inspect.signature(entry.make).parameters}
     arrays: Any = None
     if entry.data is None and data is not None:
         raise InputError(f"{name} makes its own data; did you mean `cbopt demo permuted`?")
@@ -143,8 +169,8 @@ def load(
                 f"{name} needs {spell('data')}, a folder of MNIST-format files or a .npz file; "
                 "Debian's dataset-fashion-mnist installs one at /usr/share/datasets/fashion-mnist"
             )
-        arrays = x, y = images.load(data, side=8 if entry.data == "small images" else None)
-        if entry.data == "images" and len(x) < settings["examples"]:
+        arrays = x, y = images.load(data, side=entry.side)
+        if entry.side is None and len(x) < settings["examples"]:
             raise InputError(
                 f"{data}: {len(x)} images are too few for a task; lower {spell('examples')}"
             )

@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cbopt.suite.errors import InputError
@@ -14,6 +15,7 @@ from cbopt.suite.problem import Supervised
 
 VOCABULARY, CONTEXT = 32, 8
 _PASSAGE = 256
+Windows = tuple[jax.Array, jax.Array]
 
 
 def load(source: Path | None) -> np.ndarray:
@@ -35,8 +37,8 @@ def load(source: Path | None) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class SteadyText(Supervised):
-    """An example is a few characters from anywhere in the text. Nothing changes between tasks."""
+class Text(Supervised):
+    """An example is a few characters, each with the one after it."""
 
     examples: int
     batch_size: int
@@ -50,24 +52,52 @@ class SteadyText(Supervised):
     def network(self) -> Transformer:
         return Transformer(VOCABULARY, CONTEXT, self.width)
 
-    def task(
-        self, data: jax.Array, key: jax.Array, index: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+
+def _windows(text: jax.Array, starts: jax.Array) -> Windows:
+    windows = text[starts[:, None] + np.arange(CONTEXT + 1)[None]]
+    return windows[:, :-1], windows[:, 1:]
+
+
+class SteadyText(Text):
+    """Examples come from anywhere in the text. Every tenth stretch of it is held out."""
+
+    def task(self, data: jax.Array, key: jax.Array, index: jax.Array) -> Windows:
+        pages, stretches = jnp.divmod(self._order(data, key, index), 9)
+        return _windows(data, (10 * (pages % _pages(data)) + stretches) * CONTEXT)
+
+    def held_out(self, data: jax.Array, key: jax.Array, index: jax.Array) -> Windows:
+        pages = jnp.linspace(0, self._pages_read(data, index), 2000, endpoint=False).astype(int)
+        return _windows(data, (10 * pages + 9) * CONTEXT)
+
+    def _order(self, data: jax.Array, key: jax.Array, index: jax.Array) -> jax.Array:
         key = jax.random.fold_in(key, index)
-        starts = jax.random.randint(key, (self.examples, 1), 0, len(data) - CONTEXT)
-        windows = data[starts + np.arange(CONTEXT + 1)]
-        return windows[:, :-1], windows[:, 1:]
+        return jax.random.randint(key, (self.examples,), 0, 9 * _pages(data))
+
+    def _pages_read(self, data: jax.Array, index: jax.Array) -> jax.Array | int:
+        return _pages(data)
 
 
-class PermutedVocabulary(SteadyText):
+def _pages(text: jax.Array) -> int:
+    """A page is nine examples to train on, and one that is held out."""
+    return (len(text) - 1) // (10 * CONTEXT)
+
+
+class TextInOrder(SteadyText):
+    """The text is read from start to end, unshuffled, so its subject keeps changing."""
+
+    def _order(self, data: jax.Array, key: jax.Array, index: jax.Array) -> jax.Array:
+        return index * self.examples + jnp.arange(self.examples)
+
+    def _pages_read(self, data: jax.Array, index: jax.Array) -> jax.Array:
+        return jnp.minimum((index + 1) * self.examples // 9, _pages(data))
+
+
+class PermutedVocabulary(Text):
     """Each task is a new passage under a new permutation of the tokens (Farias and Jozefiak)."""
 
-    def task(
-        self, data: jax.Array, key: jax.Array, index: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def task(self, data: jax.Array, key: jax.Array, index: jax.Array) -> Windows:
         start_key, token_key, order_key = jax.random.split(jax.random.fold_in(key, index), 3)
         start = jax.random.randint(start_key, (), 0, len(data) - _PASSAGE)
         passage = jax.lax.dynamic_slice(data, (start,), (_PASSAGE,))
-        return super().task(
-            jax.random.permutation(token_key, VOCABULARY)[passage], order_key, index
-        )
+        starts = jax.random.randint(order_key, (self.examples,), 0, _PASSAGE - CONTEXT)
+        return _windows(jax.random.permutation(token_key, VOCABULARY)[passage], starts)

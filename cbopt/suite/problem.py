@@ -51,6 +51,14 @@ class Problem(abc.ABC):
     def train(self, fit: Fit, learner: Learner, task: Any) -> tuple[Learner, jax.Array, jax.Array]:
         """The learner after the task, its metric there, and some inputs to probe it with."""
 
+    def schedule(self, learning_rate: jax.Array | float) -> optax.ScalarOrSchedule:
+        """The optimizer's learning rate over the run, from its largest value."""
+        return learning_rate
+
+    def kept(self, params: PyTree, data: Any, key: jax.Array, index: jax.Array) -> jax.Array:
+        """The metric on held-out data from all tasks so far. NaN if the old ones cannot be kept."""
+        return jnp.float32("nan")
+
 
 class Supervised(Problem):
     """A task is inputs and targets for one pass, and the metric is taken before each update.
@@ -70,6 +78,18 @@ class Supervised(Problem):
         is_target = jax.nn.one_hot(target, output.shape[-1])
         loss = optax.softmax_cross_entropy(output, is_target).mean()
         return loss, 100 * jnp.mean(output.argmax(-1) == target)
+
+    def held_out(
+        self, data: Any, key: jax.Array, index: jax.Array
+    ) -> tuple[jax.Array, jax.Array] | None:
+        """Inputs and targets from all tasks so far, if one network could do them all."""
+        return None
+
+    def kept(self, params: PyTree, data: Any, key: jax.Array, index: jax.Array) -> jax.Array:
+        examples = self.held_out(data, key, index)
+        if examples is None:
+            return super().kept(params, data, key, index)
+        return self.loss_and_metric(self.network.apply(params, examples[0])[0], examples[1])[1]
 
     def train(self, fit: Fit, learner: Learner, task: Any) -> tuple[Learner, jax.Array, jax.Array]:
         def loss(params: PyTree, x: jax.Array, y: jax.Array) -> Any:

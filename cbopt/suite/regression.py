@@ -100,3 +100,36 @@ class DriftingScale(Supervised):
     def loss_and_metric(self, output: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
         error = jnp.mean((output[:, 0] - target[:, 0]) ** 2)
         return error, 100 * error / target[0, 1] ** 2
+
+
+@dataclasses.dataclass(frozen=True)
+class SteadyRegression(Supervised):
+    """One smooth function of eight inputs, learnt for very long. Nothing changes between tasks."""
+
+    examples: int
+    batch_size: int
+    width: int
+
+    metric = "relative error (%)"
+    higher_is_better = False
+
+    @property
+    def network(self) -> MLP:
+        return MLP((8, self.width, 1))
+
+    def task(self, data: None, key: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._draw(key, index + 1, self.examples)
+
+    def held_out(self, data: None, key: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self._draw(key, 0, 2000)
+
+    def _draw(
+        self, key: jax.Array, part: jax.Array | int, size: int
+    ) -> tuple[jax.Array, jax.Array]:
+        input_key, teacher_key = jax.random.split(key)
+        x = jax.random.normal(jax.random.fold_in(input_key, part), (size, 8))
+        return x, jnp.tanh(x @ jax.random.normal(teacher_key, (8, 2)) / 2).sum(-1)
+
+    def loss_and_metric(self, output: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+        error = jnp.mean((output[:, 0] - target) ** 2)
+        return error, 100 * error / jnp.mean(target**2)

@@ -12,9 +12,14 @@ from cbopt.suite.problem import Supervised
 Examples: TypeAlias = tuple[jax.Array, jax.Array]
 
 
+def training_size(data: Examples) -> int:
+    """How many of the images are for training. The rest are held out."""
+    return max(len(data[0]) // 2, len(data[0]) - 5000)
+
+
 @dataclasses.dataclass(frozen=True)
-class Steady(Supervised):
-    """Images drawn at random, with their own labels. Nothing changes between tasks."""
+class Images(Supervised):
+    """A network that classifies images."""
 
     examples: int
     batch_size: int
@@ -26,16 +31,23 @@ class Steady(Supervised):
     def network(self) -> Network:
         return MLP((self.pixels, self.width, self.width, self.classes))
 
-    def task(self, data: Examples, key: jax.Array, index: jax.Array) -> tuple[jax.Array, ...]:
-        return self.draw(data, jax.random.fold_in(key, index), len(data[0]))
-
     def draw(self, data: Examples, key: jax.Array, among: int | jax.Array) -> Examples:
         """A task's worth of the first `among` examples."""
         chosen = jax.random.randint(key, (self.examples,), 0, among)
         return data[0][chosen], data[1][chosen]
 
 
-class Permuted(Steady):
+class Steady(Images):
+    """Images drawn at random, with their own labels. Nothing changes between tasks."""
+
+    def task(self, data: Examples, key: jax.Array, index: jax.Array) -> Examples:
+        return self.draw(data, jax.random.fold_in(key, index), training_size(data))
+
+    def held_out(self, data: Examples, key: jax.Array, index: jax.Array) -> Examples:
+        return data[0][training_size(data) :], data[1][training_size(data) :]
+
+
+class Permuted(Images):
     """Each task is one shuffled pass over some images, under a new permutation of the pixels.
 
     From Dohare et al. (Nature 632, 2024).
@@ -59,7 +71,7 @@ class PermutedOnce(Permuted):
         return data[0][order], data[1][order]
 
 
-class RandomLabels(Steady):
+class RandomLabels(Images):
     """The same 128 images, with labels drawn anew for each task (Kumar et al., 2023)."""
 
     def task(self, data: Examples, key: jax.Array, index: jax.Array) -> Examples:
@@ -70,7 +82,7 @@ class RandomLabels(Steady):
         return self.draw((images, labels), order_key, 128)
 
 
-class ShuffledClasses(Steady):
+class ShuffledClasses(Images):
     """Each task gives the classes new numbers. The network is convolutional."""
 
     @property
@@ -91,17 +103,26 @@ class Related(Steady):
         return MLP((self.pixels, self.width, self.width, self.classes), jnp.tanh, norm=True)
 
     def task(self, data: Examples, key: jax.Array, index: jax.Array) -> Examples:
-        order_key, swap_key = jax.random.split(key)
+        images, labels = super().task(data, jax.random.split(key)[0], index)
+        return images[:, self._order(key, index)], labels
+
+    def held_out(self, data: Examples, key: jax.Array, index: jax.Array) -> Examples:
+        images, labels = super().held_out(data, key, index)
+        # Each image is from one of eight tasks, spread over those so far.
+        orders = jax.vmap(self._order, (None, 0))(key, index * jnp.arange(8) // 7)
+        return jnp.take_along_axis(images, orders[jnp.arange(len(images)) % 8], 1), labels
+
+    def _order(self, key: jax.Array, index: jax.Array) -> jax.Array:
+        swap_key = jax.random.split(key)[1]
 
         def swap(task: jax.Array, order: jax.Array) -> jax.Array:
             pair = jax.random.randint(jax.random.fold_in(swap_key, task), (2,), 0, self.pixels)
             return order.at[pair].set(order[pair[::-1]])
 
-        images, labels = super().task(data, order_key, index)
-        return images[:, jax.lax.fori_loop(0, index, swap, jnp.arange(self.pixels))], labels
+        return jax.lax.fori_loop(0, index, swap, jnp.arange(self.pixels))
 
 
-class WarmStart(Steady):
+class WarmStart(Images):
     """The data improve: task t has 200·(t + 1) images, of which 100 - 25·t have random labels.
 
     After Ash and Adams (2020) and Lee et al. (2024).
@@ -110,7 +131,7 @@ class WarmStart(Steady):
     metric = "held-out accuracy (%)"
 
     def task(self, data: Examples, key: jax.Array, index: jax.Array) -> tuple[jax.Array, ...]:
-        (images, labels), pool = data, max(len(data[0]) // 2, len(data[0]) - 5000)
+        (images, labels), pool = data, training_size(data)
         start_key, label_key, order_key = jax.random.split(key, 3)
         order_key = jax.random.fold_in(order_key, index)
         ranks = jax.random.randint(order_key, (self.examples,), 0, 200 * (index + 1))
