@@ -13,7 +13,7 @@ from cbopt.demo import methods
 from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import score
 
-FIRST_TUNING_SEED, MOST_RUNGS = 100, 8
+FIRST_TUNING_SEED, FIRST_REPORTED_SEED, MOST_RUNGS = 100, 1000, 8
 # Seeds for tuning and for the report. These two problems differ most from seed to seed.
 SEEDS = {"ppo": (4, 8), "regression-tanh": (8, 16)}
 USUAL_SEEDS = (1, 3)
@@ -41,24 +41,25 @@ def climb(merit: Callable[[int], float], allowed: Callable[[int], bool]) -> tupl
 
 def evaluate(loaded: Loaded, contender: Contender, folder: Path) -> Outcome:
     settings = loaded.settings
-    tuning, reported = SEEDS.get(settings["problem"], USUAL_SEEDS)
-    runs = _Runs(loaded, contender, folder)
+    tuning, count = SEEDS.get(settings["problem"], USUAL_SEEDS)
+    reported = range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + count)
+    runs = Runs(loaded, contender, folder)
     if contender.knob is None:
-        return Outcome(None, True, 0, runs.metric(0.0, range(reported)))
+        return Outcome(None, True, 0, runs.metrics(0.0, reported)[:, 0])
 
     def value(rung: int) -> float:
         return contender.value(rung, settings["learning_rate"])
 
     def merit(rung: int) -> float:
         seeds = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + tuning)
-        mean = score(runs.metric(value(rung), seeds)).mean()
+        mean = score(runs.metrics(value(rung), seeds)[:, 0]).mean()
         return -math.inf if np.isnan(mean) else mean if loaded.problem.higher_is_better else -mean
 
     best, is_enclosed, tried = climb(merit, lambda rung: value(rung) <= contender.most)
-    return Outcome(value(best), is_enclosed, tried, runs.metric(value(best), range(reported)))
+    return Outcome(value(best), is_enclosed, tried, runs.metrics(value(best), reported)[:, 0])
 
 
-class _Runs:
+class Runs:
     """A method's runs on a problem, in a file that is valid only for the same settings."""
 
     def __init__(self, loaded: Loaded, contender: Contender, folder: Path) -> None:
@@ -70,7 +71,8 @@ class _Runs:
         saved = json.loads(self.path.read_text()) if self.path.exists() else {}
         self.done = saved["runs"] if saved.get("settings") == self.settings else {}
 
-    def metric(self, value: float, seeds: Sequence[int]) -> np.ndarray:
+    def metrics(self, value: float, seeds: Sequence[int]) -> np.ndarray:
+        """Seeds × the online and the held-out metric × tasks."""
         # Always as many seeds at a time, so that one compiled program serves them all.
         size, _ = SEEDS.get(self.settings["problem"], USUAL_SEEDS)
         batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]

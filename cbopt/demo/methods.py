@@ -65,7 +65,7 @@ class Method:
     ) -> optax.GradientTransformation:
         options, wrapper = dict(self.options) | numbers, _WRAPPERS[self.name][0]
         learning_rate, decay = options.pop("learning_rate"), options.pop("weight_decay", 0.0)
-        inner = OPTIMIZERS[self.optimizer](learning_rate, weight_decay=decay)
+        inner = OPTIMIZERS[self.optimizer](problem.schedule(learning_rate), weight_decay=decay)
         if wrapper is None:
             return inner
         if self.name == "reset_layers":

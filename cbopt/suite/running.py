@@ -13,7 +13,7 @@ from tqdm import tqdm
 from cbopt.plasticity.nesting import checked_inner
 from cbopt.suite import catalogue
 from cbopt.suite.problem import Problem
-from cbopt.suite.training import MEASURES, OPTIMIZERS, Trainer, score
+from cbopt.suite.training import OPTIMIZERS, Trainer, by_measure, score
 from cbopt.units.declare import Units
 
 PROBLEMS = tuple(catalogue.SUITE)
@@ -44,7 +44,9 @@ def run(
     Returns:
         Arrays of seeds × tasks for `"metric"`, `"dead_share"`, `"effective_rank"` and
         `"weight_magnitude"`; and `"score"`, each seed's mean metric over the second half of the
-        tasks. The metric is an error in the regressions, and otherwise higher is better.
+        tasks. Where one network could do all tasks so far, `"held_out"` is the metric on unseen
+        data from them all. With `plastic`, `"alarm_steps"`, `"total_pull"` and `"replacements"`
+        say what it has done so far. Errors and losses should be low, and all else high.
 
     Examples:
         >>> import cbopt.suite
@@ -63,7 +65,8 @@ def run(
     chosen = loaded.settings
 
     def build(problem: Problem, key: jax.Array) -> optax.GradientTransformation:
-        inner = OPTIMIZERS[chosen["optimizer"]](chosen["learning_rate"], weight_decay=0.0)
+        rate = problem.schedule(chosen["learning_rate"])
+        inner = OPTIMIZERS[chosen["optimizer"]](rate, weight_decay=0.0)
         tx = inner if method is None else method(inner, problem.network.units(), key)
         return checked_inner(tx)
 
@@ -72,5 +75,5 @@ def run(
     for index in tqdm(range(chosen["tasks"]), problem, unit="task", leave=False, disable=None):
         state, measures = trainer.advance(state, loaded.data, index)
         curves.append(measures)
-    result = dict(zip(MEASURES, np.stack(curves).T, strict=True))
+    result = by_measure(np.stack(curves))
     return result | {"score": score(result["metric"])}

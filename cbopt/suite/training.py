@@ -14,7 +14,9 @@ import cbopt
 from cbopt._core.paths import PyTree
 from cbopt.suite.problem import Learner, Loss, Problem
 
-MEASURES = ("metric", "dead_share", "effective_rank", "weight_magnitude")
+# What plastic saw and did, in total, under its names in `cbopt.diagnostics.summary`.
+ACTIONS = ("alarm_steps", "total_pull", "replacements")
+MEASURES = ("metric", "dead_share", "effective_rank", "weight_magnitude", "held_out", *ACTIONS)
 # With no weight decay, AdamW is Adam.
 OPTIMIZERS: dict[str, Callable[..., Any]] = {"sgd": cbopt.sgd, "adam": cbopt.adamw}
 _PROBE_EXAMPLES = 2000
@@ -48,18 +50,25 @@ class Trainer:
         return {"params": params, "state": state}
 
     def advance(self, run: Any, data: Any, index: int) -> tuple[Any, np.ndarray]:
-        """The run, and the task's `MEASURES` for each seed: NaN for one that has diverged."""
+        """The run, and the task's `MEASURES` for each seed.
+
+        All are NaN for a seed that has diverged, and so is one that does not apply.
+        """
         run, metric, x = self._learn(run, data, index)
-        measures = np.column_stack([metric, _probe(self.problem, run["params"], x)])
+        health, kept = _probe(self.problem, run["params"], x), self._kept(run, data, index)
+        measures = np.column_stack([metric, health, kept, _actions(run["state"])])
         return run, np.where(np.isnan(measures[:, :1]), np.float32("nan"), measures)
 
     def metrics(self, data: Any, tasks: Iterable[int]) -> np.ndarray:
-        """The metric alone, for a whole run, indexed by seed and task."""
+        """The metric and the held-out one alone, for a whole run: seeds × 2 × tasks."""
         run, metrics = self.start(), []
         for index in tasks:
             run, metric, _ = self._learn(run, data, index)
-            metrics.append(metric)
-        return np.stack(metrics, 1)
+            metrics.append([metric, self._kept(run, data, index)])
+        return np.transpose(metrics)
+
+    def _kept(self, run: Any, data: Any, index: int) -> jax.Array:
+        return _kept(self.problem, run["params"], data, _keys(tuple(self.seeds))[2], index)
 
     def _learn(self, run: Any, data: Any, index: int) -> tuple[Any, jax.Array, jax.Array]:
         run = self.start(index) if self.renews and index else run
@@ -69,6 +78,13 @@ class Trainer:
             self.problem, self.build, dict(self.numbers), Learner(**run), task, method_keys
         )
         return learner._asdict(), _unless_diverged(metric, learner.params), x
+
+
+def by_measure(curve: np.ndarray) -> dict[str, np.ndarray]:
+    """Seeds × tasks for each measure that applies, from tasks × seeds × `MEASURES`."""
+    each = enumerate(zip(MEASURES, curve.T, strict=True))
+    always = MEASURES.index("held_out")
+    return {name: x for index, (name, x) in each if index < always or not np.isnan(x).all()}
 
 
 def score(metric: np.ndarray) -> np.ndarray:
@@ -130,6 +146,20 @@ def _unless_diverged(metric: jax.Array, params: PyTree) -> jax.Array:
     """Weights that are not finite still give an accuracy, which would pass for a result."""
     is_finite = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in jax.tree.leaves(params)]
     return jnp.where(jnp.stack(is_finite).all(0), metric, jnp.nan)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _kept(problem: Problem, params: PyTree, data: Any, keys: jax.Array, index: jax.Array) -> Any:
+    return _over_seeds(problem, lambda own, key: problem.kept(own, data, key, index), params, keys)
+
+
+@jax.jit
+def _actions(states: optax.OptState) -> jax.Array:
+    def of(state: optax.OptState) -> jax.Array:
+        found = cbopt.diagnostics.summary(state=state)
+        return jnp.array([found.get(f"plastic/{name}", jnp.nan) for name in ACTIONS], jnp.float32)
+
+    return jax.vmap(of)(states)
 
 
 @functools.partial(jax.jit, static_argnums=0)
