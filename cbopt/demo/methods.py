@@ -10,8 +10,8 @@ import jax
 import optax
 
 import cbopt
-from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.suite.errors import InputError
+from cbopt.suite.networks import Network
 from cbopt.suite.problem import Problem
 from cbopt.suite.training import OPTIMIZERS, Trainer
 
@@ -70,9 +70,9 @@ class Method:
             return inner
         if self.name == "reset_layers":
             options = {"every": problem.steps, "fresh": problem.network.init} | options
-        if self.name == "normalize_and_project":
-            options["mask"] = functools.partial(_outside, problem.network.output_layers())
         takes = inspect.signature(wrapper).parameters
+        if "matrices" in takes:
+            options["matrices"] = _matrices(problem.network)
         units = problem.network.units()
         context = {name: x for name, x in {"units": units, "key": key}.items() if name in takes}
         return wrapper(inner, **context, **options)
@@ -82,9 +82,10 @@ class Method:
         return Trainer(problem, self, seeds, numbers, renews=self.name == "fresh")
 
 
-def _outside(layers: Sequence[str], params: PyTree) -> PyTree:
-    marks = {path: path.rpartition("/")[0] not in layers for path in leaves_by_path(params)}
-    return replace_leaves(params, marks)
+@functools.cache
+def _matrices(network: Network) -> dict[str, cbopt.Matrix]:
+    params = jax.eval_shape(network.init, jax.random.key(0))
+    return cbopt.find_matrices(lambda *x: network.apply(*x)[0], params, network.example())
 
 
 def parse(label: str, optimizer: str, learning_rate: float) -> Method:

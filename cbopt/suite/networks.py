@@ -23,8 +23,8 @@ class Network(Protocol):
 
     def units(self) -> dict[str, Units]: ...
 
-    def output_layers(self) -> tuple[str, ...]:
-        """The paths of the layers that give the output."""
+    def example(self) -> jax.ShapeDtypeStruct:
+        """The form of a batch of inputs."""
 
 
 def _layer(key: jax.Array, shape: tuple[int, ...], gain: float) -> Layer:
@@ -78,8 +78,8 @@ class MLP:
             for index in range(len(self.widths) - 2)
         }
 
-    def output_layers(self) -> tuple[str, ...]:
-        return (str(len(self.widths) - 2),)
+    def example(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((2, self.widths[0]), jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,8 +103,8 @@ class ActorCritic:
     def units(self) -> dict[str, Units]:
         return self.actor.units("actor/") | self.critic.units("critic/")
 
-    def output_layers(self) -> tuple[str, ...]:
-        return f"actor/{self.actor.output_layers()[0]}", f"critic/{self.critic.output_layers()[0]}"
+    def example(self) -> jax.ShapeDtypeStruct:
+        return self.actor.example()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,8 +134,8 @@ class ConvNet:
             "dense": _between("2", "3"),
         }
 
-    def output_layers(self) -> tuple[str, ...]:
-        return ("3",)
+    def example(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((2, 64), jnp.float32)
 
 
 def _convolve(layer: Layer, x: jax.Array, stride: int) -> jax.Array:
@@ -196,5 +196,5 @@ class Transformer:
         )
         return {"heads": heads, "neurons": _between("up", "down")}
 
-    def output_layers(self) -> tuple[str, ...]:
-        return ("head",)
+    def example(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((2, self.context), jnp.int32)
