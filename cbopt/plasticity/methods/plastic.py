@@ -1,13 +1,16 @@
-"""`plastic`: the recommended recipe, with nothing to tune."""
+"""`plastic`: the recommended cure, with nothing to tune."""
 
 import jax
 import optax
 
-from cbopt.plasticity.methods.redo import redo
-from cbopt.plasticity.methods.rewind import rewind
+from cbopt._core.trees import Mask
+from cbopt.plasticity.methods.rewind import Active, Rewind
+from cbopt.plasticity.need import dead_units
+from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.reset.fresh import Initial
-from cbopt.plasticity.selection.binding import Networks
+from cbopt.plasticity.selection.binding import Networks, candidates
+from cbopt.plasticity.selection.records import Chooser
 
 
 def plastic(
@@ -15,21 +18,26 @@ def plastic(
     units: Networks | None = None,
     *,
     key: jax.Array,
+    mask: Mask | None = None,
+    active: Active = True,
     initial: Initial | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Keeps a network able to learn, and does next to nothing while the data stay the same.
+    """Keeps a network able to learn, and leaves a healthy one's weights to the optimizer.
 
-    It needs no activations, task boundaries or loss values, and ignores the loss's scale. `rewind`
-    takes the weights part of the way back to their start when the data change. If there are
-    `units`, those that no longer respond to their inputs are also replaced::
-
-        redo(rewind(inner), units, key=key, utility="response", threshold=0.01,
-             replace_every=100, sample_every=4, utility_decay=0.95)
+    It needs no activations, task boundaries or loss values, and ignores the loss's scale. It is
+    `rewind`, which damps the gradient when the data change, and takes the weights of a network
+    that has grown part of the way back to their start. With `units` it also replaces dead units,
+    in layers where many have died. `cbopt.diagnostics.summary(state=state)` says what it did.
 
     Args:
         inner: any optax optimizer.
-        units: the groups of units, as for `continual_backprop`.
+        units: the groups of units, as for `continual_backprop`. They also show which layer is the
+            output.
         key: the random key for fresh weights.
+        mask: the parameters to act on, as for weight decay. The default is all. A group of units
+            is spared if any of its tensors is.
+        active: if false, it changes nothing, and the summary says what it would have done. It may
+            be traced, or a function of the step count.
         initial: as in `continual_backprop`.
 
     Examples:
@@ -44,15 +52,18 @@ def plastic(
     if units is None:
         if initial is not None:
             raise ValueError("initial is for the weights of replaced units, so it needs units.")
-        return rewind(inner)
-    return redo(
-        rewind(inner),
-        units,
+        return wrap(inner, Rewind(mask=mask, active=active))
+    revival = dead_units.Revival(
+        label="plastic",
+        networks=candidates(units),
+        rater=dead_units.Responses(),
+        chooser=Chooser(),
         key=key,
-        utility="response",
-        threshold=0.01,
-        replace_every=100,
-        sample_every=4,
-        utility_decay=0.95,
+        replace_every=dead_units.ROUND,
+        sample_every=dead_units.SAMPLE_EVERY,
         initial=initial,
+        mask=mask,
     )
+    # As they were given, since find_units' own type also says which layer is the output.
+    networks = units if isinstance(units, list | tuple) else [units]
+    return wrap(wrap(inner, Rewind(mask=mask, active=active, networks=networks)), revival)

@@ -1,62 +1,87 @@
 """Rewind: go back towards the initial weights, but only on evidence that it is needed."""
 
 import dataclasses
-import functools
-from collections.abc import Collection, Hashable
-from typing import ClassVar, NamedTuple
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from cbopt import kernels
 from cbopt._core import trees
 from cbopt._core.leaves import Adjustment
-from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.storage import scaled, widen
-from cbopt._core.validation import FRACTION, NONNEGATIVE, check, real
-from cbopt.plasticity import rehearsal, stacking
-from cbopt.plasticity.gradients import Slopes, Terms
-from cbopt.plasticity.guards import when
+from cbopt._core.validation import FRACTION, INT32_MAX, NONNEGATIVE, check, real
+from cbopt.plasticity import rehearsal
+from cbopt.plasticity.gradients import Terms
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change
+from cbopt.plasticity.need.evidence import Evidence, after_reading, no_evidence
+from cbopt.plasticity.need.outputs import output_paths
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.shards import Shard, vary_like
+from cbopt.plasticity.shards import vary_like
 from cbopt.plasticity.step import Step, Tensors
+from cbopt.units.declare import Units
 
-# The steps that each running average spans.
-_TREND, _SPREAD, _ECHO, _LEVEL = 4, 1000, 2000, 10_000
-_SETTLING_STEPS, _LARGEST_SCORE = 20, 10.0
-_STALLED_BELOW, _STALLED_STEPS = 0.02, 64
+Active: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
+
+# The hidden layers' growth beyond which the output layer goes back, and they themselves do.
+_ILL, _OVERGROWN = 2.0, 3.0
+_MOST_STEPS = 30.0
+_ECHO = 2000
 # A pull is a pass over the weights, so smaller ones are saved up.
 _LEAST_PULL = 0.002
 
 
+class Actions(NamedTuple):
+    """What `rewind` found and did. Pairs are for the output layer and for the hidden ones.
+
+    Attributes:
+        active: whether it acted on its findings in the latest step.
+        alarm_steps: the steps so far with an alarm.
+        damping: the latest factor of the gradient.
+        growth: the hidden layers' size over their first, at the latest alarm or pull.
+        pull: the share of the way back in the latest step.
+        total_pull: the sum of those shares.
+        since_pull: the steps since an alarm last led to a pull.
+        echo: the running mean of those pulls.
+        owed: the share of the echo that is saved up.
+    """
+
+    active: jax.Array
+    alarm_steps: jax.Array
+    damping: jax.Array
+    growth: jax.Array
+    pull: jax.Array
+    total_pull: jax.Array
+    since_pull: jax.Array
+    echo: jax.Array
+    owed: jax.Array
+
+    @property
+    def is_ill(self) -> jax.Array:
+        """Whether the data have changed of late under a network that has grown."""
+        return self.since_pull < _ECHO
+
+
 class RewindState(NamedTuple):
-    """The state of `rewind`. Vectors have an entry for each tensor, in the order of their paths.
+    """The state of `rewind`.
 
     Attributes:
         anchor: a copy of the initial parameters, with `None` outside the mask.
-        count: the steps so far that gave a reading.
-        spread: the running root mean square of the slope h.
-        trend: the running mean of h / spread.
-        echo: the running mean of the pulls made on evidence.
-        level: each tensor's usual |h|.
-        stalled: how long each tensor has been far below that, from 0 to 1.
-        owed: the share of the way back that each tensor has yet to go.
+        count: the steps so far.
+        evidence: the running averages that raise an alarm.
+        actions: what came of it.
         inner_state: the inner optimizer's state.
     """
 
     anchor: PyTree
     count: jax.Array  # type: ignore[assignment]
-    spread: jax.Array
-    trend: jax.Array
-    echo: jax.Array
-    level: jax.Array
-    stalled: jax.Array
-    owed: jax.Array
+    evidence: Evidence
+    actions: Actions
     inner_state: optax.OptState
 
 
@@ -65,190 +90,188 @@ def rewind(
     *,
     rate: ArrayLike = 0.1,
     threshold: ArrayLike = 1.5,
-    stall_rate: ArrayLike = 0.01,
     mask: trees.Mask | None = None,
+    active: Active = True,
 ) -> optax.GradientTransformationExtraArgs:
-    """Moves the weights back towards θ₀, those at `init`, when the gradients show a need.
+    """Moves weights back towards θ₀, those at `init`, when the data change under a grown network.
 
-    The slope h = ⟨g, θ − θ₀⟩ is positive if going back would lower the loss. On steady data it
-    hovers about zero. When the data change, what was learnt is wrong, and h leaps. With z the slope
-    over its running root mean square, within ±10, and m the running mean of z before this step::
+    The output layer's slope h = ⟨g, θ − θ₀⟩ is positive if going back would lower the loss. On
+    steady data it hovers about zero. When the data change, the network is sure of wrong answers,
+    and h leaps. The evidence e is how many times its usual size h is, now and in the last few
+    steps. One odd batch gives none, and nor does the scale of the loss. While e > 1, `inner` gets
+    a smaller gradient, since such gradients kill units and swell Adam's second moments. Then::
 
-        r = rate·clip(min(m, z) − threshold, 0, 1)
+        r = rate·clip(e − threshold, 0, 1)
         θ ← θ + (r + echo)·(θ₀ − θ)
 
-    So one odd batch does nothing, and the pull ends once it no longer helps. The echo, a running
-    mean of r over 2,000 steps, repeats each pull slowly. While m > 1 and z > 1, `inner` gets g / z,
-    since such gradients kill units and swell Adam's second moments.
+    That holds for the output layer once the hidden layers have grown to twice their first size,
+    and for those layers while they are over three times that size. The echo, a running mean of r
+    over 2,000 steps, repeats each pull slowly.
 
-    A saturated layer, such as that of a policy which has become certain, gives no such evidence.
-    So a tensor whose own |h| stays under 2% of its usual size for 64 steps goes back at
-    `stall_rate`, until its gradient returns. One that gets no gradient at all is not stalled.
-
-    It keeps a copy of the weights, and does not depend on the loss's scale. Where another method
-    resets a weight, the fresh value becomes its θ₀.
-
-    Warning:
-        A run of corrupt batches looks like a new task, and undoes much of what was learnt.
+    No weight goes back by more than 30 times the step that `inner` has just given it, nor at all
+    without a gradient. If the tree does not show which layer is the output, all count as hidden.
+    Where another method resets a weight, the fresh value becomes its θ₀.
 
     Args:
         inner: any optax optimizer. Its moments are left alone.
         rate: the largest share of the way back in one step. It may be traced.
         threshold: how many times its usual size the slope must be. It may be traced.
-        stall_rate: the share of the way back in each step of a stalled tensor. It may be traced.
         mask: the parameters to act on, as for weight decay. The default is all.
+        active: if false, it changes nothing, and `cbopt.diagnostics.summary` says what it would
+            have done. It may be traced, or a function of the step count.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp, optax
-        >>> tx = cbopt.rewind(optax.sgd(0.0))
-        >>> params, state = jnp.array([1.0]), tx.init(jnp.array([0.0]))
-        >>> for slope in [0.1, -0.1] * 15 + [5.0, 5.0]:
-        ...     params, state = cbopt.step(tx, params, state, jnp.array([slope]))
-        >>> round(params.item(), 1)
-        0.9
+        >>> tx = cbopt.rewind(optax.sgd(0.01))
+        >>> params, state = jnp.full((1, 1), 5.0), tx.init(jnp.zeros((1, 1)))
+        >>> for slope in [0.1, -0.1] * 15 + [5.0] * 8:  # noise, and then a change
+        ...     params, state = cbopt.step(tx, params, state, jnp.full((1, 1), slope))
+        >>> int(cbopt.diagnostics.summary(state=state)["plastic/alarm_steps"]) > 0
+        True
     """
-    check(FRACTION, rate=rate, stall_rate=stall_rate)
+    check(FRACTION, rate=rate)
     check(NONNEGATIVE, threshold=threshold)
-    return wrap(inner, _Rewind(real(rate), real(threshold), real(stall_rate), mask))
+    return wrap(inner, Rewind(real(rate), real(threshold), mask, active))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rewind(Method):
-    rate: ArrayLike
-    threshold: ArrayLike
-    stall_rate: ArrayLike
-    mask: trees.Mask | None
+class Rewind(Method):
+    rate: ArrayLike = 0.1
+    threshold: ArrayLike = 1.5
+    mask: trees.Mask | None = None
+    active: Active = True
+    networks: Sequence[Mapping[str, Units] | None] = ()
 
     name = "rewind"
     state_type = RewindState
     roles: ClassVar = {"anchor": "anchor"}
     _handles_blocks = True
 
+    def __post_init__(self) -> None:
+        if not callable(self.active):
+            _as_flag(self.active)
+
     def init(self, params: PyTree) -> RewindState:
         copies = {path: jnp.copy(x) for path, x in trees.selected(self.mask, params).items()}
-        # orbax cannot save an empty array.
-        shapes = [()] * 3 + [(max(1, len(copies)),)] * 3
-        records = [jnp.zeros((), jnp.int32), *(jnp.zeros(s, jnp.float32) for s in shapes)]
-        return RewindState(trees.mirror(params, copies), *vary_like(records, params), None)  # type: ignore[call-arg]
+        count = jnp.zeros((), jnp.int32)
+        actions = Actions(
+            active=self._is_active(count),
+            alarm_steps=jnp.zeros((), jnp.int32),
+            since_pull=jnp.full((), INT32_MAX, jnp.int32),
+            **{name: jnp.ones((), jnp.float32) for name in ("damping", "growth")},
+            **{name: jnp.zeros(2, jnp.float32) for name in ("pull", "total_pull")},
+            **{name: jnp.zeros((), jnp.float32) for name in ("echo", "owed")},
+        )
+        records = vary_like((count, no_evidence(), actions), params)
+        return RewindState(trees.mirror(params, copies), *records, None)
 
     def _terms(self, step: Step, state: RewindState) -> tuple[Terms, RewindState]:
-        anchors = _anchors(state)
-        if not anchors:
-            return {}, state
-        # Only damping needs the slopes this early. If it is out of the question, and the
-        # optimizer's own pass will find them, the weights are not read a second time.
-        is_wanted = state.trend > 1
-        slopes = _slopes(step, anchors, is_wanted, {})
-        read, damping = self._read_if_usable(state, slopes)
-        terms = {
-            path: Adjustment(damping, anchor=anchor if step.measures else None)
-            for path, anchor in anchors.items()
-            if path in step.grads
-        }
-        return terms, state if step.measures else read
-
-    def _after_step(self, step: Step, state: RewindState, slopes: Slopes) -> RewindState:
-        if not step.measures or not _anchors(state):
-            return state
-        anchors = _anchors(state)
-        known = {p: x[1] for p, x in slopes.items() if x[0] is anchors.get(p)}
-        found = _slopes(step, anchors, True, known)
-        return self._read_if_usable(state, found)[0]
-
-    def _read_if_usable(
-        self, state: RewindState, slopes: jax.Array
-    ) -> tuple[RewindState, jax.Array]:
-        """A step without a usable gradient says nothing, and must not spoil the averages."""
-        records = state._replace(anchor=None)
-        is_usable = jnp.isfinite(slopes.sum()) & jnp.any(slopes != 0)
-        read, damping = optax.tree.where(is_usable, self._read(records, slopes), (records, 1))
-        return read._replace(anchor=state.anchor), damping
-
-    def _read(self, state: RewindState, slopes: jax.Array) -> tuple[RewindState, jax.Array]:
-        """The state after one reading, and the factor for the gradient."""
-        count = optax.safe_increment(state.count)
-        is_settled = (count > _SETTLING_STEPS) & (state.spread > 0)
-        ratio = jnp.where(is_settled, slopes.sum() / state.spread, 0)
-        score = jnp.clip(ratio, -_LARGEST_SCORE, _LARGEST_SCORE)
-        pull = self.rate * jnp.clip(jnp.minimum(state.trend, score) - self.threshold, 0, 1)
-        echo = state.echo + (pull - state.echo) / _ECHO
-
-        share = 1 / jnp.minimum(count, _SPREAD).astype(jnp.float32)
-        reading = jnp.where(is_settled, score * state.spread, slopes.sum())
-        spread = jnp.hypot(jnp.sqrt(1 - share) * state.spread, jnp.sqrt(share) * reading)
-
-        sizes = jnp.abs(slopes)
-        level = state.level + (sizes - state.level) / jnp.minimum(count, _LEVEL).astype(jnp.float32)
-        longer = jnp.minimum(state.stalled + 1 / _STALLED_STEPS, 1)
-        stalled = jnp.where(sizes < _STALLED_BELOW * level, longer, state.stalled / 2)
-        stalled = jnp.where(sizes > 0, stalled, state.stalled)
-        # It sets in gently, so a network that has merely converged gets its gradient back cheaply.
-        nudge = jnp.where(sizes > 0, self.stall_rate * stalled**8, 0)
-        # Going back shrinks h too. Unless the level falls faster, a stall would never end.
-        level *= (1 - nudge) ** 3
-
-        new = state._replace(
-            count=count,
-            spread=spread,
-            trend=state.trend + (score - state.trend) / _TREND,
-            echo=echo,
-            level=level,
-            stalled=stalled,
-            owed=state.owed + (1 - state.owed) * jnp.minimum(pull + echo + nudge, 1),
+        anchors = leaves_by_path(state.anchor)
+        watched = self._outputs(step, anchors) or anchors.keys()
+        sums = (_slope(step, p, anchors[p]) for p in sorted(watched) if p in step.grads)
+        evidence = after_reading(state.evidence, *sum(sums, jnp.zeros(2, jnp.float32)))
+        is_alarm, old = evidence.strength > 1, state.actions
+        actions = old._replace(
+            active=vary_like(self._is_active(state.count), old.active),
+            alarm_steps=jnp.where(is_alarm, optax.safe_increment(old.alarm_steps), old.alarm_steps),
+            damping=1 / jnp.where(is_alarm, evidence.score[0], 1),
         )
-        return new, jnp.where((state.trend > 1) & (ratio > 1), 1 / ratio, 1)
+        damped = Adjustment(jnp.where(actions.active, actions.damping, 1))
+        terms = {path: damped for path in anchors if path in step.grads}
+        count = optax.safe_increment(state.count)
+        return terms, state._replace(count=count, evidence=evidence, actions=actions)
 
     def weights(self, step: Step, state: RewindState) -> tuple[Step, RewindState]:
-        def pull(step: Step, owed: jax.Array) -> tuple[Step, jax.Array]:
-            weights = {path: widen(weight) for path, weight in step.weights.items()}
-            indices = functools.partial(stacking.indices, len(owed))
-            shares = stacking.unstack(owed, when(due, lambda _: indices(), indices()))
-            moved = {
-                path: weights[path]
-                + scaled(shares[index].reshape(()), widen(anchor) - weights[path])
-                for index, (path, anchor) in enumerate(_anchors(state).items())
-                if path in weights
-            }
-            return step.move(moved), jnp.zeros_like(owed)
+        anchors, is_rehearsal = leaves_by_path(state.anchor), bool(rehearsal.current())
+        outputs = self._outputs(step, anchors)
+        asked = self.rate * jnp.clip(state.evidence.strength - self.threshold, 0, 1)
 
-        owed = jnp.full_like(state.owed, 0.5) if rehearsal.current() else state.owed
-        due = owed.max() >= _LEAST_PULL
-        step, owed = step.when(due, pull, owed)
-        return step, state._replace(owed=owed)
+        def pull(step: Step, old: Actions) -> tuple[Step, Actions]:
+            growth = _growth(step, {p: x for p, x in anchors.items() if p not in outputs})
+            allowed = jnp.stack([(growth > _ILL) & bool(outputs), growth > _OVERGROWN])
+            shares = jnp.where(allowed, jnp.minimum(asked + old.owed, 1), 0)
+            made = jnp.full_like(shares, 0.5) if is_rehearsal else jnp.where(old.active, shares, 0)
+            moved = {
+                path: _back(step, path, anchors[path], made[0 if path in outputs else 1])
+                for path in step.weights
+                if path in anchors
+            }
+            has_pulled = (asked > 0) & (growth > _ILL)
+            return step.move(moved), old._replace(
+                growth=vary_like(growth, old.growth),
+                pull=shares,
+                total_pull=old.total_pull + shares,
+                since_pull=jnp.where(has_pulled, 0, old.since_pull),
+                echo=old.echo + jnp.where(has_pulled, asked / _ECHO, 0),
+                owed=jnp.zeros_like(old.owed),
+            )
+
+        old = state.actions
+        actions = old._replace(
+            pull=jnp.zeros_like(old.pull),
+            since_pull=optax.safe_increment(old.since_pull),
+            echo=old.echo * (1 - 1 / _ECHO),
+            owed=old.owed + old.echo,
+        )
+        due = is_rehearsal or (asked > 0) | (actions.owed >= _LEAST_PULL)
+        step, actions = step.when(due, pull, actions)
+        return step, state._replace(actions=actions)
 
     def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
         return trees.selected(self.mask, params).keys() - frozen, "move"
 
+    def _is_active(self, count: jax.Array) -> jax.Array:
+        return _as_flag(self.active(count) if callable(self.active) else self.active)
 
-def _anchors(state: RewindState) -> Tensors:
-    return dict(sorted(leaves_by_path(state.anchor).items()))
+    def _outputs(self, step: Step, anchors: Tensors) -> set[str]:
+        whole = {
+            path: jax.ShapeDtypeStruct(step.shards[path].whole_shape, jnp.result_type(leaf))
+            for path, leaf in step.old.items()
+            if trees.is_trainable(leaf)
+        }
+        return output_paths(replace_leaves(step.params, whole), self.networks) & anchors.keys()
 
 
-def _slopes(step: Step, anchors: Tensors, is_wanted: ArrayLike, known: Tensors) -> jax.Array:
-    """Each tensor's slope, as a vector. Only those that are not `known` are measured."""
+def _as_flag(active: Any) -> jax.Array:
+    if not isinstance(active, ArrayLike) or jnp.shape(active) != ():
+        raise ValueError(
+            "active must be True, False, one traced flag, or a function from the step count to "
+            f"such a flag; got {active!r}."
+        )
+    return jnp.array(active, bool)
 
-    def operands(path: str) -> tuple[jax.Array, ...]:
-        return jnp.asarray(step.old[path]), jnp.asarray(step.factored_grad(path)[0]), anchors[path]
 
-    def likeness(path: str) -> Hashable:
-        # Unlike a reset, this copy is made at every step.
-        is_tiny = anchors[path].size <= stacking.MOST_ENTRIES // 8
-        is_stacked = is_tiny and stacking.is_whole(anchors[path], step.shards[path])
-        return stacking.signature(operands(path)) if is_stacked else path
+def _total(step: Step, path: str, x: jax.Array) -> jax.Array:
+    return step.shards[path].whole_sum(x, ()).reshape(()).astype(jnp.float32)
 
-    def slope(shard: Shard, weight: jax.Array, grad: jax.Array, anchor: jax.Array) -> jax.Array:
-        if step.measures:
-            return kernels.slope(weight, grad, anchor, is_wanted).astype(jnp.float32)
-        distance = widen(weight) - widen(anchor)
-        total = shard.whole_sum(grad.astype(distance.dtype) * distance, ())
-        return total.reshape(()).astype(jnp.float32)
 
-    known = known | {path: jnp.zeros(()) for path in anchors if path not in step.grads}
-    order, parts = list(known), [slope.astype(jnp.float32)[None] for slope in known.values()]
-    for paths in stacking.sorts((path for path in anchors if path not in known), likeness):
-        each = stacking.over(functools.partial(slope, step.shards[paths[0]]), len(paths))
-        found = each(*stacking.stack([*map(operands, paths)])).reshape(-1)
-        if step.scalings:
-            found *= jnp.stack([jnp.float32(step.factored_grad(path)[1]) for path in paths])
-        order, parts = order + paths, [*parts, found]
-    return jnp.concatenate(parts)[np.argsort(order)]
+def _slope(step: Step, path: str, anchor: jax.Array) -> jax.Array:
+    """Σ g·(θ − θ₀) and Σ|g·(θ − θ₀)|."""
+    grad, factor = step.factored_grad(path)
+    distance = widen(step.old[path]) - widen(anchor)
+    products = jnp.asarray(grad, distance.dtype) * distance
+    sums = jnp.stack([_total(step, path, products), _total(step, path, jnp.abs(products))])
+    return jax.lax.stop_gradient(scaled(factor, sums))
+
+
+def _growth(step: Step, anchors: Tensors) -> jax.Array:
+    """The geometric mean of the matrices' norms over their first, so that no single one decides.
+
+    A layer that began tiny must grow, so the first norm is at least an orthogonal matrix's.
+    """
+    logs = []
+    for path, anchor in anchors.items():
+        shape = step.shards[path].whole_shape
+        if len(shape) > 1 and path in step.grads and path not in step.frozen:
+            now, first = (_total(step, path, widen(x) ** 2) for x in (step.old[path], anchor))
+            first = jnp.maximum(first, min(max(shape), math.prod(shape) // max(shape)))
+            logs.append(jnp.log(jnp.maximum(now / first, 1)) / 2)
+    return jax.lax.stop_gradient(jnp.exp(jnp.stack(logs or [jnp.float32(0)]).mean()))
+
+
+def _back(step: Step, path: str, anchor: jax.Array, share: jax.Array) -> jax.Array:
+    """The new weights. What the optimizer does not train stays where it is."""
+    weight = widen(step.weight(path))
+    most = _MOST_STEPS * jnp.abs(weight - widen(step.old[path]))
+    change = jnp.clip(scaled(share, widen(anchor) - weight), -most, most)
+    return jnp.where((step.factored_grad(path)[0] != 0) & (share > 0), weight + change, weight)

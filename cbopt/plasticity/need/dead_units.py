@@ -1,0 +1,95 @@
+"""Replaces units that no longer respond, but only where that is needed and does no harm."""
+
+import dataclasses
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+
+from cbopt._core import trees
+from cbopt.plasticity.methods.rewind import Actions, RewindState
+from cbopt.plasticity.replacement import Replacement, UnitResetState
+from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Signals
+from cbopt.plasticity.selection.tracking import Tracker
+from cbopt.plasticity.selection.typical import relative
+from cbopt.plasticity.selection.utilities import UTILITIES, parse
+from cbopt.plasticity.step import Step
+from cbopt.units.layout import Group
+
+SAMPLE_EVERY, ROUND = 4, 100
+_DECAY = 0.95
+_NEGLIGIBLE = 0.01
+# The share of stuck units at which a layer has collapsed, if the network is well and if it is ill.
+_COLLAPSED, _COLLAPSED_IF_ILL = 0.5, 0.25
+_LONG_SILENCE = 40  # rounds
+_OWN_SIGNALS = ("step", "silence", "due")
+
+
+def _response(gradient: jax.Array, outgoing: jax.Array, outgoing_gradient: jax.Array) -> jax.Array:
+    """The third signal is named so that it is tracked: it is what the loss would miss."""
+    return UTILITIES["response"](gradient, outgoing)
+
+
+class Responses(Tracker):
+    """Beside the averages, it keeps three signals that change only in a round.
+
+    `step` is the optimizer's step on a unit's outgoing weights, `silence` the rounds in a row that
+    found it silent, and `due` whether the latest found that it should go.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(parse(_response), _DECAY, False, bias_correction=True, damps_spikes=True)
+
+    def init(self, shape: tuple[int, ...], measure: Measure) -> Signals:
+        averages = {name: jnp.zeros(shape, jnp.float32) for name in ("mass", *self._averaged)}
+        own = {name: jnp.zeros(shape, jnp.float32) for name in _OWN_SIGNALS}
+        return super().refresh(averages, measure) | own
+
+    def check(self, signals: Signals) -> None:
+        super().check({name: x for name, x in signals.items() if name not in _OWN_SIGNALS})
+
+    def refresh(self, signals: Signals, measure: Measure) -> Signals:
+        return super().refresh(signals, measure) | {"step": measure("step")}
+
+    def forget(self, signals: Signals, units: jax.Array) -> Signals:
+        return super().forget(signals, units) | {"silence": jnp.where(units, 0, signals["silence"])}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Needed(Chooser):
+    actions: Actions
+    trained: frozenset[str]
+
+    def likeness(self, group: Group) -> Hashable:
+        return all(span.path in self.trained for span in group.spans)
+
+    def choose(
+        self, group: Group, record: GroupState, known: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
+        signals, is_ill = record.signals, self.actions.is_ill
+        response, known = relative(record.utility, known)
+        is_stuck = known & (response <= _NEGLIGIBLE)
+        # A saturated unit still serves as a bias, so a working network would miss it.
+        is_silent = is_stuck & (relative(signals["outgoing_gradient"], known)[0] <= _NEGLIGIBLE)
+        silence = jnp.where(is_silent, signals["silence"] + 1, 0)
+        # A unit that is idle in this season may be needed in the next.
+        limit = jnp.where(is_ill, _COLLAPSED_IF_ILL, _COLLAPSED)
+        has_collapsed = is_stuck.mean(-1, jnp.float32, keepdims=True) >= limit
+        is_needed = has_collapsed | (is_ill & (silence >= _LONG_SILENCE))
+        is_harmless = is_silent | (is_stuck & (self.actions.since_pull < ROUND))
+        trains = (signals["step"] > 0).any(-1, keepdims=True) & bool(self.likeness(group))
+        due = is_needed & is_harmless & trains
+        signals = signals | {"silence": silence, "due": due.astype(jnp.float32)}
+        return record._replace(signals=signals), due & self.actions.active
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Revival(Replacement):
+    """Stands directly around a `rewind`, whose findings it reads."""
+
+    mask: trees.Mask | None
+
+    def weights(self, step: Step, state: UnitResetState) -> tuple[Step, UnitResetState]:
+        rewound = next(other for other in step.states if isinstance(other, RewindState))
+        chooser = _Needed(rewound.actions, frozenset(step.editable(self.mask)))
+        return Replacement.weights(dataclasses.replace(self, chooser=chooser), step, state)

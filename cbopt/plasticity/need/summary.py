@@ -1,0 +1,41 @@
+"""What `plastic` and `rewind` saw and did, as scalars for a logger."""
+
+import jax
+import jax.numpy as jnp
+
+from cbopt._core.paths import PyTree
+from cbopt.plasticity.methods.rewind import RewindState
+from cbopt.plasticity.replacement import UnitResetState
+from cbopt.plasticity.reporting import states_in, unboxed
+
+
+def plastic_summary(tree: PyTree) -> dict[str, jax.Array]:
+    """Names start with `plastic/`, and before that with the state's path if there are several."""
+    around = {id(node.inner_state): node for _, node, _ in states_in(tree, UnitResetState)}
+    found = {
+        path: _scalars(node, around.get(id(node))) for path, node, _ in states_in(tree, RewindState)
+    }
+    return {
+        f"{path}/plastic/{name}" if path and len(found) > 1 else f"plastic/{name}": value
+        for path, scalars in found.items()
+        for name, value in scalars.items()
+    }
+
+
+def _scalars(state: RewindState, units: UnitResetState | None) -> dict[str, jax.Array]:
+    evidence, actions = unboxed((state.evidence, state.actions))
+    groups = [g for g in (unboxed(units.groups) if units else {}).values() if "due" in g.signals]
+    zero = jnp.zeros((), jnp.int32)
+    return {
+        "active": actions.active.astype(jnp.int32),
+        "evidence": evidence.strength,
+        "alarm_steps": actions.alarm_steps,
+        "growth": actions.growth,
+        "damping": actions.damping,
+        "pull": actions.pull[..., 0],
+        "hidden_pull": actions.pull[..., 1],
+        "total_pull": actions.total_pull[..., 0],
+        "total_hidden_pull": actions.total_pull[..., 1],
+        "units_due": sum((g.signals["due"].sum().astype(jnp.int32) for g in groups), zero),
+        "replacements": sum((g.replacements.sum(dtype=jnp.int32) for g in groups), zero),
+    }
