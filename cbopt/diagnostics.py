@@ -9,6 +9,7 @@ from cbopt._core.meshes import replicated
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.trees import trainable
 from cbopt._core.validation import FRACTION, check
+from cbopt.plasticity.need.summary import plastic_summary
 from cbopt.plasticity.reporting import group_reports
 from cbopt.units.stats import ActivationStats, activation_stats
 
@@ -138,7 +139,10 @@ def summary(
             An array with the units last also gives `<group>/effective_rank` and
             `<group>/stable_rank`, at the price of a singular value decomposition.
         state: an optimizer's state. If it replaces units, it gives `<group>/replacements`,
-            `<group>/mean_age` and `<group>/mean_utility`.
+            `<group>/mean_age` and `<group>/mean_utility`. With `plastic` or `rewind` it gives,
+            under `plastic/`: `evidence`, `alarm_steps` and `growth` for what they saw; `damping`,
+            `pull`, `hidden_pull` and `units_due` for what each rule does now; `total_pull`,
+            `total_hidden_pull` and `replacements` for the whole run; and `active`.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -163,7 +167,7 @@ def summary(
         scalars[f"{name}/replacements"] = group.replacements.sum()
         scalars[f"{name}/mean_age"] = group.age.mean(dtype=jnp.float32)
         scalars[f"{name}/mean_utility"] = group.utility.mean()
-    return scalars
+    return scalars | plastic_summary(state)
 
 
 def _spectrum(h: jax.Array) -> jax.Array:

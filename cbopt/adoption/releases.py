@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from cbopt.plasticity.methods.rewind import RewindState
 from cbopt.plasticity.methods.selective_reinit import SelectiveReinitState
 from cbopt.plasticity.replacement import UnitResetState
 
@@ -34,6 +35,11 @@ class Layout(NamedTuple):
 
 LAYOUTS = [
     Layout(SelectiveReinitState, ("phase", "seed", "fresh", "inner_state")),
+    # The averages that are gone were of another statistic, and the new ones settle in 20 steps.
+    Layout(
+        RewindState,
+        ("anchor", "count", "spread", "trend", "echo", "level", "stalled", "owed", "inner_state"),
+    ),
 ]
 
 _METHODS = "cbopt.plasticity.methods"
@@ -53,6 +59,7 @@ _MOVED = {
 _SIGNALS = {"mass", "mean", "magnitude", "deviation", "active", "gradient", "outgoing_gradient"}
 _SIGNALS |= {"incoming", "outgoing", "noise", "utility", "gap", "silence"}
 _DEFAULT_SIGNALS = {"mass", "magnitude", "outgoing"}
+_PLASTIC_SIGNALS = {"mass", "gradient", "outgoing"}
 
 ANY_ARRAY = object()
 
@@ -68,7 +75,8 @@ def earlier_forms(state: Any) -> Iterator[dict[str, Any]]:
     if isinstance(state, UnitResetState):
         now = {name for group in state.groups.values() for name in group.signals} & _SIGNALS
         had_default = now == _DEFAULT_SIGNALS | {"mean", "deviation"}
-        for kept in (_SIGNALS, _DEFAULT_SIGNALS) if had_default else (_SIGNALS,):
+        usual = _PLASTIC_SIGNALS if "due" in now else _SIGNALS
+        for kept in (usual, _DEFAULT_SIGNALS) if had_default else (usual,):
             groups = {
                 name: group._replace(signals={k: x for k, x in group.signals.items() if k in kept})
                 for name, group in state.groups.items()

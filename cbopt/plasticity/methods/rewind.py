@@ -31,7 +31,8 @@ Active: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
 # The hidden layers' growth beyond which the output layer goes back, and they themselves do.
 _ILL, _OVERGROWN = 2.0, 3.0
 _MOST_STEPS = 30.0
-_ECHO = 2000
+_RECENT = 2000  # steps
+_DAMP = 1.0
 # A pull is a pass over the weights, so smaller ones are saved up.
 _LEAST_PULL = 0.002
 
@@ -47,6 +48,7 @@ class Actions(NamedTuple):
         pull: the share of the way back in the latest step.
         total_pull: the sum of those shares.
         since_pull: the steps since an alarm last led to a pull.
+        since_collapse: the steps since `plastic` last found a layer in need of new units.
         echo: the running mean of those pulls.
         owed: the share of the echo that is saved up.
     """
@@ -58,13 +60,19 @@ class Actions(NamedTuple):
     pull: jax.Array
     total_pull: jax.Array
     since_pull: jax.Array
+    since_collapse: jax.Array
     echo: jax.Array
     owed: jax.Array
 
     @property
-    def is_ill(self) -> jax.Array:
-        """Whether the data have changed of late under a network that has grown."""
-        return self.since_pull < _ECHO
+    def has_pulled(self) -> jax.Array:
+        """Whether the data have changed of late under a network that is ill."""
+        return self.since_pull < _RECENT
+
+    @property
+    def recent_pull(self) -> jax.Array:
+        """The sum of the shares of the way back, of late."""
+        return self.echo * _RECENT
 
 
 class RewindState(NamedTuple):
@@ -157,7 +165,7 @@ class Rewind(Method):
         actions = Actions(
             active=self._is_active(count),
             alarm_steps=jnp.zeros((), jnp.int32),
-            since_pull=jnp.full((), INT32_MAX, jnp.int32),
+            **{n: jnp.full((), INT32_MAX, jnp.int32) for n in ("since_pull", "since_collapse")},
             **{name: jnp.ones((), jnp.float32) for name in ("damping", "growth")},
             **{name: jnp.zeros(2, jnp.float32) for name in ("pull", "total_pull")},
             **{name: jnp.zeros((), jnp.float32) for name in ("echo", "owed")},
@@ -174,7 +182,7 @@ class Rewind(Method):
         actions = old._replace(
             active=vary_like(self._is_active(state.count), old.active),
             alarm_steps=jnp.where(is_alarm, optax.safe_increment(old.alarm_steps), old.alarm_steps),
-            damping=1 / jnp.where(is_alarm, evidence.score[0], 1),
+            damping=1 / jnp.where(is_alarm, evidence.score[0], 1) ** _DAMP,
         )
         damped = Adjustment(jnp.where(actions.active, actions.damping, 1))
         terms = {path: damped for path in anchors if path in step.grads}
@@ -188,7 +196,8 @@ class Rewind(Method):
 
         def pull(step: Step, old: Actions) -> tuple[Step, Actions]:
             growth = _growth(step, {p: x for p, x in anchors.items() if p not in outputs})
-            allowed = jnp.stack([(growth > _ILL) & bool(outputs), growth > _OVERGROWN])
+            is_ill = (growth > _ILL) | (old.since_collapse < _RECENT)
+            allowed = jnp.stack([is_ill & bool(outputs), growth > _OVERGROWN])
             shares = jnp.where(allowed, jnp.minimum(asked + old.owed, 1), 0)
             made = jnp.full_like(shares, 0.5) if is_rehearsal else jnp.where(old.active, shares, 0)
             moved = {
@@ -196,13 +205,13 @@ class Rewind(Method):
                 for path in step.weights
                 if path in anchors
             }
-            has_pulled = (asked > 0) & (growth > _ILL)
+            has_pulled = (asked > 0) & is_ill
             return step.move(moved), old._replace(
                 growth=vary_like(growth, old.growth),
                 pull=shares,
                 total_pull=old.total_pull + shares,
                 since_pull=jnp.where(has_pulled, 0, old.since_pull),
-                echo=old.echo + jnp.where(has_pulled, asked / _ECHO, 0),
+                echo=old.echo + jnp.where(has_pulled, asked / _RECENT, 0),
                 owed=jnp.zeros_like(old.owed),
             )
 
@@ -210,7 +219,8 @@ class Rewind(Method):
         actions = old._replace(
             pull=jnp.zeros_like(old.pull),
             since_pull=optax.safe_increment(old.since_pull),
-            echo=old.echo * (1 - 1 / _ECHO),
+            since_collapse=optax.safe_increment(old.since_collapse),
+            echo=old.echo * (1 - 1 / _RECENT),
             owed=old.owed + old.echo,
         )
         due = is_rehearsal or (asked > 0) | (actions.owed >= _LEAST_PULL)

@@ -19,8 +19,8 @@ from cbopt.units.layout import Group
 SAMPLE_EVERY, ROUND = 4, 100
 _DECAY = 0.95
 _NEGLIGIBLE = 0.01
-# The share of stuck units at which a layer has collapsed, if the network is well and if it is ill.
-_COLLAPSED, _COLLAPSED_IF_ILL = 0.5, 0.25
+# The share of stuck units at which a layer has collapsed, and the same after much has been undone.
+_COLLAPSED, _COLLAPSED_IF_UNDONE, _MUCH = 0.5, 0.25, 0.4
 _LONG_SILENCE = 40  # rounds
 _OWN_SIGNALS = ("step", "silence", "due")
 
@@ -66,30 +66,38 @@ class _Needed(Chooser):
     def choose(
         self, group: Group, record: GroupState, known: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
-        signals, is_ill = record.signals, self.actions.is_ill
+        signals, actions = record.signals, self.actions
         response, known = relative(record.utility, known)
         is_stuck = known & (response <= _NEGLIGIBLE)
         # A saturated unit still serves as a bias, so a working network would miss it.
         is_silent = is_stuck & (relative(signals["outgoing_gradient"], known)[0] <= _NEGLIGIBLE)
         silence = jnp.where(is_silent, signals["silence"] + 1, 0)
         # A unit that is idle in this season may be needed in the next.
-        limit = jnp.where(is_ill, _COLLAPSED_IF_ILL, _COLLAPSED)
+        limit = jnp.where(actions.recent_pull > _MUCH, _COLLAPSED_IF_UNDONE, _COLLAPSED)
         has_collapsed = is_stuck.mean(-1, jnp.float32, keepdims=True) >= limit
-        is_needed = has_collapsed | (is_ill & (silence >= _LONG_SILENCE))
-        is_harmless = is_silent | (is_stuck & (self.actions.since_pull < ROUND))
+        is_needed = has_collapsed | (actions.has_pulled & (silence >= _LONG_SILENCE))
+        is_harmless = is_silent | (is_stuck & (actions.since_pull < ROUND))
         trains = (signals["step"] > 0).any(-1, keepdims=True) & bool(self.likeness(group))
         due = is_needed & is_harmless & trains
         signals = signals | {"silence": silence, "due": due.astype(jnp.float32)}
-        return record._replace(signals=signals), due & self.actions.active
+        return record._replace(signals=signals), due & actions.active
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Revival(Replacement):
-    """Stands directly around a `rewind`, whose findings it reads."""
+    """Stands directly around a `rewind`, and shares its findings."""
 
     mask: trees.Mask | None
 
     def weights(self, step: Step, state: UnitResetState) -> tuple[Step, UnitResetState]:
-        rewound = next(other for other in step.states if isinstance(other, RewindState))
-        chooser = _Needed(rewound.actions, frozenset(step.editable(self.mask)))
-        return Replacement.weights(dataclasses.replace(self, chooser=chooser), step, state)
+        index = [*map(type, step.states)].index(RewindState)
+        actions = step.states[index].actions
+        chooser = _Needed(actions, frozenset(step.editable(self.mask)))
+        step, state = Replacement.weights(dataclasses.replace(self, chooser=chooser), step, state)
+        # Where units keep dying, new ones hold the growth down, and `rewind` would see no illness.
+        flags = [group.signals["due"].ravel() for group in state.groups.values()]
+        is_due = jnp.concatenate([jnp.zeros(1), *flags], dtype=jnp.float32).any()
+        states = list(step.states)
+        since = jnp.where(is_due, 0, actions.since_collapse)
+        states[index] = states[index]._replace(actions=actions._replace(since_collapse=since))
+        return dataclasses.replace(step, states=tuple(states)), state

@@ -12,7 +12,7 @@ _SETTLING_READINGS = 20
 # In standard deviations: an ordinary score, the largest, and the largest that counts as usual.
 _ORDINARY, _LARGEST, _USUAL = 2.0, 10.0, 4.0
 _LARGEST_LOG_RATIO = 3.0
-_AGREEMENT = 1.0
+_AGREEMENT = 0.7
 
 
 class Evidence(NamedTuple):

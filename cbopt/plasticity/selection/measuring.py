@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from cbopt._core.storage import scaled
+from cbopt._core.storage import scaled, widen
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.selection.records import Measure
 from cbopt.plasticity.shards import Shard
@@ -14,6 +14,7 @@ from cbopt.plasticity.step import Step
 from cbopt.units.layout import Group, Span
 
 Tensor = Callable[[str], jax.Array]
+_OUTGOING = ("outgoing", "outgoing_gradient", "step")
 
 
 def of_weights(
@@ -47,7 +48,7 @@ def of_stack(groups: Sequence[Group], step: Step, signal: str) -> jax.Array:
 
 
 def _spans(group: Group, signal: str) -> Sequence[Span]:
-    return group.outgoing if signal in ("outgoing", "outgoing_gradient") else group.incoming
+    return group.outgoing if signal in _OUTGOING else group.incoming
 
 
 def _tensor(step: Step, signal: str) -> Tensor:
@@ -58,7 +59,10 @@ def _tensor(step: Step, signal: str) -> Tensor:
     def product(path: str) -> jax.Array:
         return step.old[path].astype(jnp.float32) * grad(path)
 
-    return {"gradient": grad, "outgoing_gradient": product}.get(signal, step.weight)
+    def change(path: str) -> jax.Array:
+        return widen(step.weight(path)) - widen(step.old[path])
+
+    return {"gradient": grad, "outgoing_gradient": product, "step": change}.get(signal, step.weight)
 
 
 def _summed(group: Group, signal: str, tensor: Tensor, shards: Mapping[str, Shard]) -> jax.Array:
