@@ -98,7 +98,7 @@ def _problems() -> str:
     shown = ("seeds", "tasks", "examples", "batch_size", "width", "optimizer", "learning_rate")
     rows = [["problems and defaults:", *shown[:3], "batch", "width", "optimizer", "rate", "data"]]
     for name, entry in catalogue.ENTRIES.items():
-        data = (entry.data or "").removeprefix("small ")
+        data = entry.data or ""
         rows.append([f"  {name}", *(str(entry.defaults[option]) for option in shown), data])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(" ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

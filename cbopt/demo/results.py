@@ -11,9 +11,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cbopt.suite.catalogue import Loaded
-from cbopt.suite.training import MEASURES
+from cbopt.suite.training import ACTIONS, MEASURES, by_measure
 
 _MOST_POINTS = 75
+# After the metric: each measure that is plotted where it applies, with its label and its factor.
+_PANELS = {
+    "held_out": ("held out, all tasks so far", 1),
+    "dead_share": ("dead units (%)", 100),
+    "effective_rank": ("effective rank, last layer", 1),
+    "alarm_steps": ("plastic: steps with an alarm", 1),
+    "total_pull": ("plastic: output layer's pull, in total", 1),
+    "replacements": ("plastic: units replaced", 1),
+}
 
 
 def mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -34,11 +43,14 @@ def table(loaded: Loaded, labels: Sequence[str], curves: np.ndarray) -> str:
             return "diverged"
         return f"{mean:.{digits}f}" + (f" ± {error:.{digits}f}" if seeds > 1 else "")
 
-    rows = [["method", f"first {span} tasks", f"last {span} tasks", "dead units (%)", "rank"]]
+    kept = ["held out, all tasks"] * ("held_out" in by_measure(np.concatenate(list(curves))))
+    ends = f"first {span} tasks", f"last {span} tasks"
+    rows = [["method", *ends, *kept, "dead units (%)", "rank"]]
     for label, curve in zip(labels, curves, strict=True):
-        metric, dead, rank, _ = np.moveaxis(curve, -1, 0)
-        start, end = cell(metric[:span], 2), cell(metric[-span:], 2)
-        rows.append([label, start, end, cell(100 * dead[-span:], 1), cell(rank[-span:], 1)])
+        last = dict(zip(MEASURES, np.moveaxis(curve[-span:], -1, 0), strict=True))
+        row = [label, cell(curve[:span, :, 0], 2), cell(last["metric"], 2)]
+        row += [cell(last["held_out"], 2) for _ in kept]
+        rows.append([*row, cell(100 * last["dead_share"], 1), cell(last["effective_rank"], 1)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
@@ -49,11 +61,12 @@ def write_numbers(
     path: Path, settings: Mapping[str, Any], labels: Sequence[str], curves: np.ndarray
 ) -> None:
     """JSON: the settings, and for each method and measure a list over tasks for each seed."""
-    numbers = curves.astype(object)
-    numbers[~np.isfinite(curves)] = None  # JSON has no NaN
     methods = {
-        label: dict(zip(MEASURES, curve.T.tolist(), strict=True))
-        for label, curve in zip(labels, numbers, strict=True)
+        label: {  # JSON has no NaN
+            name: np.where(np.isfinite(x), x.astype(object), None).tolist()  # type: ignore[call-overload]
+            for name, x in by_measure(curve).items()
+        }
+        for label, curve in zip(labels, curves, strict=True)
     }
     path.write_text(json.dumps({"settings": settings, "methods": methods}))
 
@@ -62,28 +75,33 @@ def plot(path: Path, loaded: Loaded, labels: Sequence[str], curves: np.ndarray) 
     _, tasks, seeds, _ = curves.shape
     bins = np.array_split(np.arange(tasks), math.ceil(tasks / math.ceil(tasks / _MOST_POINTS)))
     x = [tasks_in_bin[-1] + 1 for tasks_in_bin in bins]
+    each = [by_measure(curve) for curve in curves]
+    panels = {"metric": (loaded.problem.metric, 1)}
+    panels |= {name: panel for name, panel in _PANELS.items() if any(name in x for x in each)}
+    of_plastic = [name for name in panels if name in ACTIONS]
+    rows = [[name for name in panels if name not in of_plastic], *[of_plastic] * bool(of_plastic)]
     legend_rows = math.ceil(len(labels) / 2)
-    figure = Figure(figsize=(10, 3.3 + 0.22 * legend_rows), layout="constrained")
-    panels = (
-        (loaded.problem.metric, 1),
-        ("dead units (%)", 100),
-        ("effective rank, last layer", 1),
-    )
-    axes_row = figure.subplots(1, 3, squeeze=False, width_ratios=(3, 2, 2))[0]
-    for measure, (axes, (name, scale)) in enumerate(zip(axes_row, panels, strict=True)):
-        for label, curve in zip(labels, curves, strict=True):
-            binned = np.stack([curve[tasks_in_bin, :, measure].mean(0) for tasks_in_bin in bins])
+    height = 0.6 + 2.7 * len(rows) + 0.22 * legend_rows
+    figure = Figure(figsize=(10, height), layout="constrained")
+    across = math.lcm(*map(len, rows))
+    mosaic: Any = [np.repeat(row, across // len(row)).tolist() for row in rows]
+    named = figure.subplot_mosaic(mosaic)
+    for measure, (name, scale) in panels.items():
+        axes = named[measure]
+        for index, (label, own) in enumerate(zip(labels, each, strict=True)):
+            if measure not in own:
+                continue
+            binned = np.stack([own[measure][:, tasks_in_bin].mean(1) for tasks_in_bin in bins])
             mean, error = mean_and_error(scale * binned)
-            (line,) = axes.plot(
-                x, mean, label=label, linewidth=1.4, marker="o" if tasks < 5 else ""
-            )
-            axes.fill_between(
-                x, mean - error, mean + error, color=line.get_color(), alpha=0.2, lw=0
-            )
+            colour, marker = f"C{index}", "o" if tasks < 6 else ""
+            axes.plot(x, mean, label=label, color=colour, linewidth=1.4, marker=marker)
+            axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.2, lw=0)
+        if measure in ACTIONS:
+            axes.set_ylim(0, max(1, axes.get_ylim()[1]))
         axes.set(xlabel="task", ylabel=name)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
-    handles = axes_row[0].get_legend_handles_labels()
+    handles = named["metric"].get_legend_handles_labels()
     figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
     figure.suptitle(f"{loaded.title}: {_spread(seeds)}")
     figure.savefig(path, dpi=110)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from cbopt._core.paths import PyTree, is_box, join
+from cbopt.plasticity.methods.rewind import RewindState
 from cbopt.plasticity.replacement import UnitResetState
 
 
@@ -36,7 +37,8 @@ def report(state: PyTree) -> dict[str, GroupReport]:
         state: any tree that holds the state of a method that replaces units: a chain's state, a
             `TrainState`, an `nnx.Optimizer`. Methods that are nested give one report, with the
             utilities of the outermost. If it holds several optimizers, each name starts with the
-            path of its state.
+            path of its state. It is empty for `plastic` without units, of which
+            `cbopt.diagnostics.summary` tells.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -47,9 +49,9 @@ def report(state: PyTree) -> dict[str, GroupReport]:
         [0, 0, 0]
     """
     reports = group_reports(state)
-    if not reports:
+    if not reports and not any(states_in(state, RewindState)):
         raise ValueError(
-            f"This {type(state).__name__} holds no state of continual_backprop, redo or snr. "
+            f"This {type(state).__name__} holds no state of plastic, continual_backprop, redo or snr. "
             "Pass the optimizer's state. Restore a checkpoint into tx.init(params) as the target, "
             "or its states come back as plain dicts."
         )

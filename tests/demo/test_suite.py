@@ -54,7 +54,7 @@ def test_each_problem_trains_and_its_units_fit_its_activations(problem, pictures
     def cure(inner, units, key):
         return cbopt.redo(inner, units, key=key, replace_every=10)
 
-    data = pictures if catalogue.SUITE[problem].data == "small images" else None
+    data = pictures if catalogue.SUITE[problem].data == "images" else None
     result = cbopt.suite.run(problem, cure, data=data, seeds=1, tasks=2, examples=800, width=8)
     assert np.isfinite(list(result.values())[:-1]).all()
     assert np.ptp(result["weight_magnitude"]) > 0

@@ -184,20 +184,19 @@ def test_clips_and_pulls_inside_a_kernel_match_the_rule(tx, monkeypatch):
     assert_matches_rule(tx, leaves(SHAPES), gradients, monkeypatch)
 
 
-def test_rewind_damps_and_pulls_alike_with_slopes_from_a_kernel():
+def test_rewind_damps_alike_inside_a_kernel():
     tx, (start, noise) = cbopt.rewind(cbopt.adam(1e-3)), leaves([(700,), (60, 700)])
-    moved = start + 1
     gradients = noise.at[40:].add(1.0)  # The data change, and going back now helps.
 
     def run(route):
         def body(carry, grad):
             return route(tx, *carry, grad), None
 
-        return jax.lax.scan(body, (moved, tx.init(start)), gradients)[0]
+        return jax.lax.scan(body, (start + 1, tx.init(start)), gradients)[0]
 
     actual = run(cbopt.step)
     assert_rounding_apart(actual, run(through_update))
-    assert np.mean(actual[0] - start) < 0.5
+    assert cbopt.diagnostics.summary(state=actual[1])["plastic/alarm_steps"] > 10
 
 
 @pytest.mark.parametrize("name", ["adamw, int8", "lamb, int8", "adafactor"])

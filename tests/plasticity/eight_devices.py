@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import cbopt
 from cbopt import Axis, Units
+from tests.plasticity.methods import acting
 from tests.plasticity.networks import KEY, eager, noise_like, resets, stepper
 from tests.plasticity.sharded_training import (
     BATCHES,
@@ -52,7 +53,7 @@ METHODS = {
             cbopt.l2_init(eager(cbopt.adam(0.01), UNITS), strength=0.1), "?1", key=KEY, every=5
         )
     ),
-    "plastic": cbopt.plastic(cbopt.chain(optax.clip(1.0), cbopt.adam(0.01)), UNITS, key=KEY),
+    "plastic": acting("plastic", cbopt.chain(optax.clip(1.0), cbopt.adam(0.01)), UNITS),
     "soft": eager(cbopt.trac(cbopt.sgd(0.1)), UNITS, soft=4.0, utility="outgoing_gradient"),
     "spectrum": cbopt.snr(
         cbopt.normalize_and_project(cbopt.regularize_spectrum(cbopt.sgd(0.1), key=KEY), mask=True),

@@ -1,6 +1,10 @@
 """Every plasticity method, set to act within a few steps."""
 
+import jax
+import jax.numpy as jnp
+
 import cbopt
+from cbopt.plasticity.need.dead_units import ROUND
 from tests.plasticity.networks import KEY, eager
 
 METHODS = {
@@ -24,3 +28,37 @@ METHODS = {
     "plastic": lambda inner, units: cbopt.plastic(inner, units, key=KEY),
     "keep_params": lambda inner, _: cbopt.keep_params(inner),
 }
+
+
+def acting(name, inner, units):
+    """The method, with an `init` that starts it where it acts at once.
+
+    Those that wait for evidence get it from their state. For `snr`, unit 0 must stay silent.
+    """
+    tx = METHODS[name](inner, units)
+    return tx._replace(init=lambda params: _primed(name, tx.init(params)))
+
+
+def _primed(name, state):
+    def filled(like, value):
+        return jnp.full_like(like, value)
+
+    def with_signals(state, **values):
+        def changed(group):
+            first_half = jnp.arange(group.age.size) < group.age.size // 2
+            new = {k: jnp.where(first_half, *x).astype(jnp.float32) for k, x in values.items()}
+            return group._replace(signals=group.signals | new)
+
+        return state._replace(groups={k: changed(group) for k, group in state.groups.items()})
+
+    if name == "snr":
+        return with_signals(state, silence=(1e3, 0), examples=(1e6, 0))
+    if name == "plastic":
+        state = with_signals(state, mass=(1, 1), gradient=(0, 1), outgoing_gradient=(0, 1))
+        last = filled(state.replace_phase, ROUND - 1)
+        return state._replace(replace_phase=last, inner_state=_primed("rewind", state.inner_state))
+    if name == "rewind":
+        old = state.actions
+        actions = old._replace(echo=filled(old.echo, 0.1), since_collapse=filled(state.count, 0))
+        return state._replace(anchor=jax.tree.map(jnp.zeros_like, state.anchor), actions=actions)
+    return state

@@ -10,29 +10,55 @@ from flax import nnx
 
 import cbopt
 from tests import contract
-from tests.plasticity.methods import METHODS
+from tests.plasticity.methods import METHODS, acting
 from tests.plasticity.networks import KEY, mlp
 
 PARAMS, UNITS = mlp((4, 6, 3))
-HIDDEN = jnp.arange(12.0).reshape(2, 6)
-# One method for each mechanism is quick; the others share the first one's.
-QUICK = ("continual_backprop", "l2_init")
-each_method = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in METHODS]
-)
+HIDDEN = jnp.arange(12.0).reshape(2, 6).at[:, 0].set(0)
+EXTRA = {"activations": {"h0": HIDDEN}}
+QUICK = ("continual_backprop", "plastic")
+# These try the plumbing that all methods share, so one method of each kind will do.
+SHARED = (contract.check_wrappers, contract.check_train_state)
+KINDS = (*QUICK, "l2_init", "trac", "keep_params")
+
+
+def methods(names):
+    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
+    return pytest.mark.parametrize("name", cases)
+
+
+each_method, each_kind = methods(METHODS), methods(KINDS)
 
 
 def build(name, units=UNITS):
-    return METHODS[name](cbopt.adam(0.01), units)
+    return acting(name, cbopt.adam(0.01), units)
+
+
+@methods(name for name in METHODS if name != "keep_params")
+def test_it_acts_in_the_steps_that_the_contract_takes(name):
+    (plain, _), (cured, state) = (
+        contract.train(contract.stepper(tx, EXTRA), PARAMS, tx.init(PARAMS))
+        for tx in (cbopt.adam(0.01), build(name))
+    )
+    assert optax.tree.norm(optax.tree.sub(cured, plain)) > 1e-4
+    found = cbopt.diagnostics.summary(state=state)
+    assert all(found.get(key, 1) > 0 for key in ("plastic/total_pull", "plastic/pull"))
+    assert name == "soft" or found.get("h0/replacements", 1) > 0
 
 
 @each_method
-@pytest.mark.parametrize("check", contract.CHECKS)
+@pytest.mark.parametrize("check", [check for check in contract.CHECKS if check not in SHARED])
 def test_contract(name, check):
-    check(build(name), PARAMS, activations={"h0": HIDDEN})
+    check(build(name), PARAMS, **EXTRA)
 
 
-@each_method
+@each_kind
+@pytest.mark.parametrize("check", SHARED)
+def test_wrappers_and_trainers(name, check):
+    check(build(name), PARAMS, **EXTRA)
+
+
+@each_kind
 def test_bfloat16_resumes_bit_for_bit(name):
     params = optax.tree.cast(PARAMS, jnp.bfloat16)
     contract.check_checkpoint(build(name), params, activations={"h0": HIDDEN})
@@ -52,7 +78,7 @@ def test_vmap_over_seeds_equals_separate_runs(name):
     contract.assert_close(jax.jit(jax.vmap(run))(stacked), jax.lax.map(run, stacked))
 
 
-@each_method
+@each_kind
 def test_nnx(name):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(4, 6, rngs=rngs), nnx.relu, nnx.Linear(6, 3, rngs=rngs))
@@ -60,7 +86,7 @@ def test_nnx(name):
     contract.check_nnx(build(name, units), model, activations=dict.fromkeys(units, HIDDEN))
 
 
-@each_method
+@each_kind
 def test_equinox(name):
     model = eqx.nn.MLP(4, 3, 6, 1, key=KEY)
     units = cbopt.find_units(lambda model, x: model(x), model, jnp.ones(4))
@@ -81,7 +107,7 @@ def test_other_leaves_are_left_alone(name):
 
 @each_method
 def test_tree_map_params_gives_shardings_for_the_state(name):
-    tx, specs = build(name), {path: jax.P(path) for path in PARAMS}
+    tx, specs = METHODS[name](cbopt.adam(0.01), UNITS), {path: jax.P(path) for path in PARAMS}
     state = tx.init(PARAMS)
     mapped = optax.tree_map_params(
         tx, lambda _, spec: spec, state, specs, transform_non_params=lambda _: jax.P()

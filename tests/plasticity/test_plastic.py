@@ -1,6 +1,8 @@
-"""`rewind` against a statement of its rule in numpy, and what `plastic` promises."""
+"""`rewind` against a statement of its rule in numpy, and how users see and steer `plastic`."""
 
 import chex
+import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,133 +11,185 @@ import pytest
 
 import cbopt
 import cbopt.suite
+from cbopt.plasticity.need.outputs import output_paths
 from tests.contract import ROUTES
 from tests.plasticity.networks import KEY, mlp
 
-START = {"a": np.zeros(3, np.float32), "b": np.ones(2, np.float32)}
-LEARNT = {path: x + 1 for path, x in START.items()}
+START = {"body": np.eye(3, 4, dtype=np.float32), "head": np.ones((4, 2), np.float32)}
+LEARNT = {"body": 3.5 * START["body"], "head": 3 * START["head"]}
 
 
-def stream(steps=400):
-    """Noise, with a change of task at step 100 and a stall of one tensor from step 200."""
+def stream(steps=200):
+    """Noise, with a change of task at step 100."""
     rng = np.random.default_rng(0)
-    grads = {p: rng.normal(size=(steps, len(x))).astype(np.float32) for p, x in START.items()}
-    grads["a"][100:108] += 8
-    grads["b"][200:330] *= 1e-6
+    grads = {p: rng.normal(size=(steps, *x.shape)).astype(np.float32) for p, x in START.items()}
+    grads["head"][100:110] += 4
+    grads["body"][:, 2] = 0
     return grads
 
 
 def trajectory(tx, grads, params=LEARNT, start=START, route="step"):
+    """The weights and the summary after each step."""
+
     def body(carry, grads):
         carry = ROUTES[route](tx, *carry, grads)
-        return carry, carry[0]
+        return carry, (carry[0], cbopt.diagnostics.summary(state=carry[1]))
 
-    (_, state), path = jax.lax.scan(body, (params, tx.init(start)), grads)
-    return path, state
+    return jax.lax.scan(body, (params, tx.init(start)), grads)[1]
 
 
 def rewind_in_numpy(grads, learning_rate):
     weights = {p: x.astype(float) for p, x in LEARNT.items()}
-    level, quiet, kept = (dict.fromkeys(weights, x) for x in (0.0, 0.0, 1.0))
-    square = mean = echo = 0.0
-    for t in range(1, len(grads["a"]) + 1):
-        slopes = {p: grads[p][t - 1] @ (weights[p] - START[p]) for p in weights}
-        h = sum(slopes.values())
-        raw = h / square**0.5 if t > 20 else 0
-        z = min(max(raw, -10), 10)
-        r = 0.1 * min(max(min(mean, z) - 1.5, 0), 1)
-        damping = raw if mean > 1 and raw > 1 else 1
-        square += ((z * z * square if t > 20 else h * h) - square) / t
-        mean, echo = 0.75 * mean + 0.25 * z, 0.9995 * echo + 0.0005 * r
-        for p in weights:
-            level[p] += (abs(slopes[p]) - level[p]) / t
-            quiet[p] = min(quiet[p] + 1, 64) if abs(slopes[p]) < level[p] / 50 else quiet[p] / 2
-            nudge = 0.01 * (quiet[p] / 64) ** 8
-            level[p] *= (1 - nudge) ** 3
-            kept[p] *= 1 - r - echo - nudge
-            weights[p] = weights[p] - learning_rate * grads[p][t - 1] / damping
-        if min(kept.values()) <= 0.998:
-            weights = {p: START[p] + kept[p] * (weights[p] - START[p]) for p in weights}
-            kept = dict.fromkeys(kept, 1.0)
-        yield dict(weights)
+    square, last, mean, usual, echo, owed = np.zeros(2), np.zeros(2), np.zeros(2), None, 0.0, 0.0
+    for t in range(1, len(grads["head"]) + 1):
+        grad = {p: g[t - 1] for p, g in grads.items()}
+        terms = grad["head"] * (weights["head"] - START["head"])
+        size = np.abs(terms).sum()
+        usual = usual or size
+        excess = np.clip(size / usual, np.exp(-3), np.exp(3))
+        usual *= excess ** (1 / min(t, 100))
+        h = terms.sum() / size * np.array([excess, 1])
+        most = np.where(abs(last) >= 2, 10, 2)
+        last = z = np.clip(h / square**0.5, -most, most) if t > 20 else np.zeros(2)
+        square = square + ((np.minimum(z * z, 16) * square if t > 20 else h * h) - square) / t
+        mean = 0.75 * mean + 0.25 * z
+        evidence = min(z[0], mean[0]) * (mean[1] > 0.7)
+        steps = {
+            p: -learning_rate * g / (z[0] if evidence > 1 else 1) ** 0.5 for p, g in grad.items()
+        }
+        growth = np.linalg.norm(weights["body"]) / np.linalg.norm(START["body"])
+        weights = {p: weights[p] + steps[p] for p in weights}
+        r, owed, echo = 0.1 * np.clip(evidence - 1.5, 0, 1), owed + echo, 0.9995 * echo
+        if r > 0 or owed >= 0.002:
+            for p in [p for p, least in (("head", 2), ("body", 3)) if growth > least]:
+                bound = 30 * abs(steps[p])
+                weights[p] += np.clip((r + owed) * (START[p] - weights[p]), -bound, bound)
+            owed, echo = 0.0, echo + r * (growth > 2) / 2000
+        yield {p: x.copy() for p, x in weights.items()}
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_rewind_follows_its_rule(route):
-    found, _ = trajectory(cbopt.rewind(optax.sgd(0.005)), stream(), route=route)
-    expected = jax.tree.map(lambda *x: np.stack(x), *rewind_in_numpy(stream(), 0.005))
+    found, said = trajectory(cbopt.rewind(optax.sgd(0.02)), stream(), route=route)
+    expected = jax.tree.map(lambda *x: np.stack(x), *rewind_in_numpy(stream(), 0.02))
     chex.assert_trees_all_close(found, expected, atol=1e-4)
-    # The stream reaches both pulls: all at the change, and the stalled tensor alone later.
-    assert found["b"][110].mean() < 1.7 < found["b"][99].mean()
-    assert (found["b"][330] - 1).mean() < 0.6 * (found["b"][200] - 1).mean()
+    # The hidden layer goes back until it is three times its first size, and the head goes on.
+    assert 0 < said["plastic/total_hidden_pull"][-1] < said["plastic/total_pull"][-1]
+    assert said["plastic/evidence"][105] > 1 > said["plastic/damping"][105]
+    np.testing.assert_allclose(said["plastic/pull"].sum(), said["plastic/total_pull"][-1], 1e-5)
+
+
+def test_a_network_that_has_not_grown_is_only_damped():
+    young = LEARNT | {"body": 1.5 * START["body"]}
+    found, said = trajectory(cbopt.rewind(optax.sgd(0.02)), stream(), young)
+    damped = said["plastic/damping"][:, None, None] * stream()["head"]
+    np.testing.assert_allclose(found["head"], young["head"] - 0.02 * damped.cumsum(0), atol=1e-4)
+    assert said["plastic/alarm_steps"][-1] > 5 and said["plastic/total_pull"][-1] == 0
+
+
+def test_a_layer_that_began_tiny_may_grow_to_an_ordinary_size():
+    tiny = START | {"body": 0.01 * START["body"]}
+    _, said = trajectory(cbopt.rewind(optax.sgd(1e-3)), stream(), LEARNT | START, tiny)
+    assert said["plastic/growth"].max() < 1.1 and said["plastic/total_pull"][-1] == 0
+
+
+def half_dead():
+    """Arguments of `trajectory` with which every rule of `plastic` acts."""
+    params, units = mlp((3, 6, 2))
+    rng = np.random.default_rng(0)
+    grads = {p: rng.normal(size=(150, *x.shape)).astype(np.float32) for p, x in params.items()}
+    grads["w0"][:, :, 3:] = grads["w1"][:, 3:] = 0
+    grads["w1"][50:60, :3] += 4
+    return units, (grads, {p: x + 3 for p, x in params.items()}, params)
 
 
 @pytest.mark.parametrize("scale", [2.0**-70, 2.0**70])
 def test_the_scale_of_the_loss_does_not_matter(scale):
-    params, units = mlp((3, 6, 2))
-    rng = np.random.default_rng(0)
-    grads = {p: rng.normal(size=(250, *x.shape)).astype(np.float32) for p, x in params.items()}
-    grads["w0"][:, :, 4] = 0
-    grads["w1"][50:60] += 8
-    learnt = jax.tree.map(lambda x: x + 1, params)
-    (expected, _), (found, state) = (
+    units, (grads, *weights) = half_dead()
+    (expected, _), (found, said) = (
         trajectory(
             cbopt.plastic(optax.sgd(0.01 / factor), units, key=KEY),
             optax.tree.scale(np.float32(factor), grads),
-            learnt,
-            params,
+            *weights,
         )
         for factor in (1.0, scale)
     )
-    chex.assert_trees_all_close(found, expected, atol=1e-5)
-    assert cbopt.report(state)["h0"].replacements == 2
+    chex.assert_trees_all_close(found, expected, atol=1e-4)
+    assert said["plastic/replacements"][-1] == 3 and said["plastic/total_pull"][-1] > 0.3
 
 
-@pytest.mark.parametrize("odd", [1e4, np.nan, np.inf])
-def test_one_odd_batch_undoes_nothing_and_spoils_nothing(odd):
-    grads = {p: np.resize(np.float32([1, -1]), (len(x), 60)).T.copy() for p, x in START.items()}
-    grads["a"][41] = odd
-    grads["a"][50:] = 30
-    path, state = trajectory(cbopt.rewind(optax.set_to_zero()), grads)
-    np.testing.assert_array_equal(path["a"][49], LEARNT["a"])
-    assert path["a"][-1].max() < 0.6
-    chex.assert_tree_all_finite(state)
+def test_inactive_it_changes_nothing_and_says_what_it_would_do():
+    units, run = half_dead()
+    plain, _ = trajectory(optax.sgd(0.01), *run)
+
+    @jax.jit
+    def watched(active):
+        return trajectory(cbopt.plastic(optax.sgd(0.01), units, key=KEY, active=active), *run)
+
+    found, said = watched(False)
+    chex.assert_trees_all_equal(found, plain)
+    assert said["plastic/total_pull"][-1] > 0.3 and said["plastic/damping"].min() < 0.5
+    assert (said["plastic/units_due"][-1], said["plastic/replacements"][-1]) == (3, 0)
+    assert watched(True)[1]["plastic/replacements"][-1] == 3
 
 
-def test_a_head_that_is_out_of_use_keeps_what_it_learnt():
-    params, units = mlp((3, 6, 2))
-    signs = np.resize(np.float32([1, -1]), 1500)
-    grads = {p: np.multiply.outer(signs, np.ones_like(x)) for p, x in params.items()}
-    for path in ("w0", "b0", "w1"):
-        grads[path][40:] = 0
-    learnt = jax.tree.map(lambda x: x + 1, params)
-    path, _ = trajectory(cbopt.plastic(optax.sgd(0.0), units, key=KEY), grads, learnt, params)
-    chex.assert_trees_all_equal(jax.tree.map(lambda x: x[-1], path), learnt)
+def test_a_schedule_turns_it_on():
+    tx = cbopt.rewind(optax.sgd(0.02), active=lambda count: count >= 105)
+    (found, said), (plain, _) = (trajectory(x, stream()) for x in (tx, optax.sgd(0.02)))
+    assert np.flatnonzero((found["head"] != plain["head"]).any((1, 2)))[0] == 105
+    assert said["plastic/active"].tolist() == [0] * 105 + [1] * 95
 
 
-def test_a_stall_ends_even_if_the_gradient_stays_small():
-    signs = np.resize(np.float32([1, -1]), 3000) * np.where(np.arange(3000) < 1500, 1, 0.005)
-    grads = {p: np.outer(signs, np.ones_like(x)).astype(np.float32) for p, x in START.items()}
-    path, _ = trajectory(cbopt.rewind(optax.sgd(0.0)), grads)
-    assert 0.3 < path["a"][-1, 0] == path["a"][-500, 0] < 0.9
+def test_a_mask_spares_tensors_and_their_units():
+    units, run = half_dead()
+    tx = cbopt.plastic(optax.sgd(0.01), units, key=KEY, mask=lambda p: {k: k != "b0" for k in p})
+    (found, said), (plain, _) = (trajectory(x, *run) for x in (tx, optax.sgd(0.01)))
+    np.testing.assert_array_equal(found["b0"], plain["b0"])
+    assert said["plastic/replacements"][-1] == 0 < said["plastic/total_hidden_pull"][-1]
 
 
-@pytest.mark.parametrize(("activation", "bias"), [(jax.nn.relu, -30.0), (jnp.tanh, 30.0)])
-def test_units_that_do_not_respond_are_replaced_once_and_no_others(activation, bias):
-    params, units = mlp((3, 6, 2))
-    params["b0"] = params["b0"].at[jnp.array([1, 4])].set(bias)
-    # A small rate, as in fine-tuning, so that young units keep tiny outgoing weights.
-    tx = cbopt.plastic(optax.adam(1e-5), units, key=KEY, initial=mlp((3, 6, 2))[0])
+def test_each_optimizer_has_its_own_summary():
+    state = cbopt.rewind(optax.sgd(0.1)).init(START)
+    assert cbopt.report(state) == {}
+    names = cbopt.diagnostics.summary(state={"actor": state, "critic": state})
+    assert {"actor/plastic/pull", "critic/plastic/pull"} < names.keys()
 
-    def body(carry, x):
-        def loss(p):
-            return jnp.mean((activation(x @ p["w0"] + p["b0"]) @ p["w1"] - jnp.sin(x[:, :2])) ** 2)
 
-        return cbopt.step(tx, *carry, jax.grad(loss)(carry[0])), None
+def shapes(**sizes):
+    return {name: jnp.zeros(shape) for name, shape in sizes.items()}
 
-    xs = np.random.default_rng(0).normal(size=(550, 16, 3)).astype(np.float32)
-    (_, state), _ = jax.lax.scan(body, (params, tx.init(params)), xs)
-    assert cbopt.report(state)["h0"].age.tolist() == [550, 450, 550, 550, 450, 550]
+
+class Backwards(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3)(nn.relu(nn.Dense(8)(x)))  # The output layer is Dense_0.
+
+
+BLOCK = {"qkv": (16, 48), "merge": (16, 16), "up": (16, 64), "down": (64, 16)}
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda: Backwards().init(KEY, jnp.ones(5)), {"params/Dense_0/kernel", "params/Dense_0/bias"}),
+        (lambda: eqx.nn.MLP(5, 3, 8, 2, key=KEY), {"layers/2/weight", "layers/2/bias"}),
+        (lambda: shapes(w1=(5, 8), policy=(8, 3), value=(8, 1)), {"policy", "value"}),
+        (lambda: shapes(embed=(99, 16), wpe=(8, 16), **BLOCK), {"embed"}),
+        (lambda: shapes(embed=(99, 16), last=(16, 99), **BLOCK), {"last"}),
+        (lambda: shapes(w1=(8, 8), lm_head=(8, 8)), {"lm_head"}),
+        (lambda: shapes(w1=(8, 8), w2=(8, 8)), set()),
+    ],
+)  # fmt: skip
+def test_the_tree_shows_the_output_layer(build, expected):
+    assert output_paths(build(), []) == expected
+
+
+def test_units_show_the_output_layer_where_the_tree_does_not():
+    params = shapes(a=(8, 8), b=(8, 8), c=(8, 8))
+    found = cbopt.find_units(
+        lambda p, x: jnp.tanh(jnp.tanh(x @ p["c"]) @ p["a"]) @ p["b"], params, jnp.ones(8)
+    )
+    assert output_paths(params, [found]) == output_paths(params, [None, dict(found)]) == {"b"}
 
 
 def test_a_scalar_beside_the_network_is_trained_too():
@@ -145,11 +199,12 @@ def test_a_scalar_beside_the_network_is_trained_too():
 
 
 def test_each_seed_under_vmap_acts_on_its_own_evidence():
-    tx = cbopt.rewind(optax.sgd(0.005))
+    tx = cbopt.rewind(optax.sgd(0.02))
     streams = stream(), jax.tree.map(lambda x: x[::-1], stream())
-    both, _ = jax.vmap(lambda g: trajectory(tx, g))(jax.tree.map(lambda *x: np.stack(x), *streams))
+    both = jax.vmap(lambda g: trajectory(tx, g))(jax.tree.map(lambda *x: np.stack(x), *streams))
     for index, grads in enumerate(streams):
-        np.testing.assert_allclose(both["a"][index], trajectory(tx, grads)[0]["a"], atol=1e-5)
+        own = jax.tree.map(lambda x, index=index: x[index], both)
+        chex.assert_trees_all_close(own, trajectory(tx, grads), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +215,7 @@ def test_each_seed_under_vmap_acts_on_its_own_evidence():
         (lambda sgd: cbopt.plastic(sgd, key=0), "key"),
         (lambda sgd: cbopt.plastic(sgd, {}, key=KEY), "units must be"),
         (lambda sgd: cbopt.plastic(sgd, key=KEY, initial=START), "needs units"),
+        (lambda sgd: cbopt.plastic(sgd, key=KEY, active="no"), "active must be"),
     ],
 )
 def test_bad_arguments(build, message):

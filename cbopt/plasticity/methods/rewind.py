@@ -32,7 +32,6 @@ Active: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
 _ILL, _OVERGROWN = 2.0, 3.0
 _MOST_STEPS = 30.0
 _RECENT = 2000  # steps
-_DAMP = 1.0
 # A pull is a pass over the weights, so smaller ones are saved up.
 _LEAST_PULL = 0.002
 
@@ -107,7 +106,7 @@ def rewind(
     steady data it hovers about zero. When the data change, the network is sure of wrong answers,
     and h leaps. The evidence e is how many times its usual size h is, now and in the last few
     steps. One odd batch gives none, and nor does the scale of the loss. While e > 1, `inner` gets
-    a smaller gradient, since such gradients kill units and swell Adam's second moments. Then::
+    about g / √e, since such gradients kill units and swell Adam's second moments. Then::
 
         r = rate·clip(e − threshold, 0, 1)
         θ ← θ + (r + echo)·(θ₀ − θ)
@@ -182,7 +181,7 @@ class Rewind(Method):
         actions = old._replace(
             active=vary_like(self._is_active(state.count), old.active),
             alarm_steps=jnp.where(is_alarm, optax.safe_increment(old.alarm_steps), old.alarm_steps),
-            damping=1 / jnp.where(is_alarm, evidence.score[0], 1) ** _DAMP,
+            damping=jax.lax.rsqrt(jnp.where(is_alarm, evidence.score[0], 1)),
         )
         damped = Adjustment(jnp.where(actions.active, actions.damping, 1))
         terms = {path: damped for path in anchors if path in step.grads}

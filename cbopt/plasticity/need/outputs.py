@@ -70,5 +70,7 @@ def _unread(dense: Fans, layers: Fans) -> set[str]:
         for path, (inputs, outputs) in dense.items()
         if outputs not in read
         and counts[inputs, outputs] == 1
-        and not any(outputs == parts * width for parts in (2, 3, 4) for width in read if width >= 16)
+        and not any(
+            outputs == parts * width for parts in (2, 3, 4) for width in read if width >= 16
+        )
     }
