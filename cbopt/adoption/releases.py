@@ -73,8 +73,8 @@ def earlier_forms(state: Any) -> Iterator[dict[str, Any]]:
                 for name in layout.fields
             }
     if isinstance(state, UnitResetState):
-        now = {name for group in state.groups.values() for name in group.signals} & _SIGNALS
-        had_default = now == _DEFAULT_SIGNALS | {"mean", "deviation"}
+        now = {name for group in state.groups.values() for name in group.signals}
+        had_default = now & _SIGNALS == _DEFAULT_SIGNALS | {"mean", "deviation"}
         usual = _PLASTIC_SIGNALS if "due" in now else _SIGNALS
         for kept in (usual, _DEFAULT_SIGNALS) if had_default else (usual,):
             groups = {

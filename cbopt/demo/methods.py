@@ -1,7 +1,6 @@
 """The methods that the demo compares, written as `name` or `name:option=value,option=value`."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -82,7 +81,6 @@ class Method:
         return Trainer(problem, self, seeds, numbers, renews=self.name == "fresh")
 
 
-@functools.cache
 def _matrices(network: Network) -> dict[str, cbopt.Matrix]:
     params = jax.eval_shape(network.init, jax.random.key(0))
     return cbopt.find_matrices(lambda *x: network.apply(*x)[0], params, network.example())

@@ -51,9 +51,9 @@ def report(state: PyTree) -> dict[str, GroupReport]:
     reports = group_reports(state)
     if not reports and not any(states_in(state, RewindState)):
         raise ValueError(
-            f"This {type(state).__name__} holds no state of plastic, continual_backprop, redo or snr. "
-            "Pass the optimizer's state. Restore a checkpoint into tx.init(params) as the target, "
-            "or its states come back as plain dicts."
+            f"This {type(state).__name__} holds no state of plastic, continual_backprop, redo or "
+            "snr. Pass the optimizer's state. Restore a checkpoint into tx.init(params) as the "
+            "target, or its states come back as plain dicts."
         )
     return reports
 

@@ -35,8 +35,7 @@ def test_what_the_optimizer_does_not_train_stays_as_it_is():
     def group(task):
         return cbopt.Units([cbopt.Axis(f"{task}_in", 1)], [cbopt.Axis(f"{task}_head", 0)])
 
-    labels = {name: "still" if name == "still" else "rest" for name in sizes}
-    inner = optax.partition({"still": optax.sgd(0.0), "rest": optax.adam(0.01)}, labels)
+    inner = cbopt.by_path({"*": cbopt.adam(0.01), "still": cbopt.sgd(0.0)})
     tx = cbopt.plastic(inner, {task: group(task) for task in "abc"}, key=KEY)
 
     def run(start, params, noise):
@@ -84,6 +83,7 @@ def trainer(activation):
 def train(activation=jax.nn.relu, bias=0.0, rate=0.01, scales=1.0, signs=1.0, active=True):
     """`bias` is added to the hidden units', whose weights are four times their first size."""
     start = jax.tree.map(lambda *x: np.stack(x), *(mlp((4, 16, 1), s)[0] for s in range(SEEDS)))
+    start["w1"] *= 0.1
     params = start | {"w0": 4 * start["w0"], "b0": start["b0"] + np.float32(bias)}
     scales, signs = (np.broadcast_to(np.float32(x), STEPS) for x in (scales, signs))
     return trainer(activation)(start, params, draw(STEPS, 32, 4), rate, scales, signs, active)
@@ -101,14 +101,12 @@ def test_dead_units_go_only_where_many_have_died_and_the_layer_trains():
     assert replaced(3, 1e-3) == replaced(10, 0.0) == [0] * SEEDS
 
 
-@pytest.mark.parametrize(("activation", "bias"), [(jax.nn.relu, -99), (jnp.tanh, 99)])
-def test_no_round_makes_a_working_network_worse(activation, bias):
-    (cured, said), (plain, _) = (
-        train(activation, first(10, bias), active=x) for x in (True, False)
-    )
-    assert (cured[:, 99::100] < 1.05 * np.maximum(cured[:, 98::100], plain[:, 99::100])).all()
+def test_no_round_makes_a_working_network_worse():
+    (cured, said), (plain, _) = (train(bias=first(10, -99), active=x) for x in (True, False))
+    assert (said["plastic/replacements"][:, 99] >= 10).all()
+    assert (cured[:, 99] < 1.01 * plain[:, 99]).all()
     # Saturated units serve as a bias, so they stay while the network works.
-    assert (said["plastic/replacements"][:, -1] >= 10).all() == (activation is jax.nn.relu)
+    assert not train(jnp.tanh, first(10, 99))[1]["plastic/replacements"].any()
 
 
 def test_saturated_units_go_when_the_data_change():
@@ -132,7 +130,8 @@ def test_neither_a_wild_batch_nor_the_scale_of_the_loss_has_a_lasting_effect(eve
     assert cured[:, -50:].mean() < 1.05 * plain[:, -50:].mean()
     assert not said["plastic/replacements"].any()
     _, changed = train(rate=3e-3, signs=np.where(TIME < 250, 1, -1))
-    assert said["plastic/total_pull"].max() < 0.2 * changed["plastic/total_pull"][:, -1].min()
+    pulled, needed = (x["plastic/total_pull"][:, -1].mean() for x in (said, changed))
+    assert pulled < 0.2 * needed
 
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf])

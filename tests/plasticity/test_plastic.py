@@ -20,10 +20,11 @@ LEARNT = {"body": 3.5 * START["body"], "head": 3 * START["head"]}
 
 
 def stream(steps=200):
-    """Noise, with a change of task at step 100."""
+    """Noise, with a change of task at step 100, and of scale at 150."""
     rng = np.random.default_rng(0)
     grads = {p: rng.normal(size=(steps, *x.shape)).astype(np.float32) for p, x in START.items()}
     grads["head"][100:110] += 4
+    grads["head"][150:] *= 30
     grads["body"][:, 2] = 0
     return grads
 
@@ -47,11 +48,11 @@ def rewind_in_numpy(grads, learning_rate):
         size = np.abs(terms).sum()
         usual = usual or size
         excess = np.clip(size / usual, np.exp(-3), np.exp(3))
-        usual *= excess ** (1 / min(t, 100))
         h = terms.sum() / size * np.array([excess, 1])
         most = np.where(abs(last) >= 2, 10, 2)
         last = z = np.clip(h / square**0.5, -most, most) if t > 20 else np.zeros(2)
         square = square + ((np.minimum(z * z, 16) * square if t > 20 else h * h) - square) / t
+        usual *= excess ** (1 if z[0] < -4 else 1 / min(t, 100))
         mean = 0.75 * mean + 0.25 * z
         evidence = min(z[0], mean[0]) * (mean[1] > 0.7)
         steps = {
@@ -171,7 +172,7 @@ BLOCK = {"qkv": (16, 48), "merge": (16, 16), "up": (16, 64), "down": (64, 16)}
 @pytest.mark.parametrize(
     ("build", "expected"),
     [
-        (lambda: Backwards().init(KEY, jnp.ones(5)), {"params/Dense_0/kernel", "params/Dense_0/bias"}),
+        (lambda: Backwards().init(KEY, jnp.ones(5))["params"], {"Dense_0/kernel", "Dense_0/bias"}),
         (lambda: eqx.nn.MLP(5, 3, 8, 2, key=KEY), {"layers/2/weight", "layers/2/bias"}),
         (lambda: shapes(w1=(5, 8), policy=(8, 3), value=(8, 1)), {"policy", "value"}),
         (lambda: shapes(embed=(99, 16), wpe=(8, 16), **BLOCK), {"embed"}),
@@ -179,7 +180,7 @@ BLOCK = {"qkv": (16, 48), "merge": (16, 16), "up": (16, 64), "down": (64, 16)}
         (lambda: shapes(w1=(8, 8), lm_head=(8, 8)), {"lm_head"}),
         (lambda: shapes(w1=(8, 8), w2=(8, 8)), set()),
     ],
-)  # fmt: skip
+)
 def test_the_tree_shows_the_output_layer(build, expected):
     assert output_paths(build(), []) == expected
 

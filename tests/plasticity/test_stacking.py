@@ -114,18 +114,18 @@ CLIP = optax.clip_by_global_norm(1.0)
     ("build", "conditionals", "sums"),
     [
         (lambda _: cbopt.adamw(0.1, state_dtype=jnp.bfloat16, rounding="stochastic"), 0, 0),
-        (lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), 0, 1),
+        (lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), 0, 3),
         (lambda units: eager(ADAM, units, sample_every=8), 1, 0),
-        (lambda _: cbopt.plastic(ADAM, key=KEY), 1, 1),
-        (lambda units: cbopt.plastic(ADAM, units, key=KEY), 3, 1),
+        (lambda _: cbopt.plastic(ADAM, key=KEY), 1, 6),
+        (lambda units: cbopt.plastic(ADAM, units, key=KEY), 3, 2),  # of the output layer alone
     ],
 )
 def test_what_a_quiet_step_runs_on_a_gpu(build, conditionals, sums, monkeypatch):
-    """Conditionals that every step meets, and sums over each matrix before its one pass."""
+    """Conditionals that every step meets, and sums over three matrices before their one pass."""
     monkeypatch.setenv("CBOPT_CPU_KERNELS", "0")
     params, units = mlp((150,) * 4)
     activations = dict.fromkeys(units, jnp.ones((1, 150)))
     text = exported(build(units), params, activations=activations)
     outermost = re.findall(r"^    %.*", text.partition("func.func private")[0], re.MULTILINE)
     assert sum("stablehlo.case" in line for line in outermost) == conditionals
-    assert sum("stablehlo.reduce" in x and "(tensor<150x150x" in x for x in outermost) == 3 * sums
+    assert sum("stablehlo.reduce" in x and "(tensor<150x150x" in x for x in outermost) == sums

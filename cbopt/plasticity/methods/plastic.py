@@ -1,5 +1,7 @@
 """`plastic`: the recommended cure, with nothing to tune."""
 
+from typing import Any
+
 import jax
 import optax
 
@@ -65,5 +67,5 @@ def plastic(
         mask=mask,
     )
     # As they were given, since find_units' own type also says which layer is the output.
-    networks = units if isinstance(units, list | tuple) else [units]
+    networks: Any = units if isinstance(units, list | tuple) else [units]
     return wrap(wrap(inner, Rewind(mask=mask, active=active, networks=networks)), revival)

@@ -170,7 +170,7 @@ class Rewind(Method):
             **{name: jnp.zeros((), jnp.float32) for name in ("echo", "owed")},
         )
         records = vary_like((count, no_evidence(), actions), params)
-        return RewindState(trees.mirror(params, copies), *records, None)
+        return RewindState(trees.mirror(params, copies), *records, None)  # type: ignore[call-arg]
 
     def _terms(self, step: Step, state: RewindState) -> tuple[Terms, RewindState]:
         anchors = leaves_by_path(state.anchor)
@@ -191,7 +191,7 @@ class Rewind(Method):
     def weights(self, step: Step, state: RewindState) -> tuple[Step, RewindState]:
         anchors, is_rehearsal = leaves_by_path(state.anchor), bool(rehearsal.current())
         outputs = self._outputs(step, anchors)
-        asked = self.rate * jnp.clip(state.evidence.strength - self.threshold, 0, 1)
+        asked = scaled(self.rate, jnp.clip(state.evidence.strength - self.threshold, 0, 1))
 
         def pull(step: Step, old: Actions) -> tuple[Step, Actions]:
             growth = _growth(step, {p: x for p, x in anchors.items() if p not in outputs})
@@ -242,7 +242,7 @@ class Rewind(Method):
 
 
 def _as_flag(active: Any) -> jax.Array:
-    if not isinstance(active, ArrayLike) or jnp.shape(active) != ():
+    if not isinstance(active, int | float) and getattr(active, "shape", None) != ():
         raise ValueError(
             "active must be True, False, one traced flag, or a function from the step count to "
             f"such a flag; got {active!r}."

@@ -22,6 +22,7 @@ _NEGLIGIBLE = 0.01
 # The share of stuck units at which a layer has collapsed, and the same after much has been undone.
 _COLLAPSED, _COLLAPSED_IF_UNDONE, _MUCH = 0.5, 0.25, 0.4
 _LONG_SILENCE = 40  # rounds
+_HARD_PULL = 0.1
 _OWN_SIGNALS = ("step", "silence", "due")
 
 
@@ -51,6 +52,10 @@ class Responses(Tracker):
     def refresh(self, signals: Signals, measure: Measure) -> Signals:
         return super().refresh(signals, measure) | {"step": measure("step")}
 
+    def is_known(self, signals: Signals) -> jax.Array:
+        """A new unit has most of a round in which to respond."""
+        return signals["mass"] > 1 - _DECAY ** (0.75 * ROUND / SAMPLE_EVERY)
+
     def forget(self, signals: Signals, units: jax.Array) -> Signals:
         return super().forget(signals, units) | {"silence": jnp.where(units, 0, signals["silence"])}
 
@@ -63,6 +68,16 @@ class _Needed(Chooser):
     def likeness(self, group: Group) -> Hashable:
         return all(span.path in self.trained for span in group.spans)
 
+    def plan(
+        self, group: Group, record: GroupState, count: jax.Array, is_round: jax.Array | bool
+    ) -> tuple[GroupState, jax.Array]:
+        return record, self._is_failing | is_round
+
+    @property
+    def _is_failing(self) -> jax.Array:
+        """Whether the network is wrong enough, in this step, to be pulled back hard."""
+        return self.actions.pull.max() >= _HARD_PULL
+
     def choose(
         self, group: Group, record: GroupState, known: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
@@ -71,12 +86,12 @@ class _Needed(Chooser):
         is_stuck = known & (response <= _NEGLIGIBLE)
         # A saturated unit still serves as a bias, so a working network would miss it.
         is_silent = is_stuck & (relative(signals["outgoing_gradient"], known)[0] <= _NEGLIGIBLE)
-        silence = jnp.where(is_silent, signals["silence"] + 1, 0)
+        silence = jnp.where(is_silent, signals["silence"] + jnp.float32(~self._is_failing), 0)
         # A unit that is idle in this season may be needed in the next.
         limit = jnp.where(actions.recent_pull > _MUCH, _COLLAPSED_IF_UNDONE, _COLLAPSED)
         has_collapsed = is_stuck.mean(-1, jnp.float32, keepdims=True) >= limit
         is_needed = has_collapsed | (actions.has_pulled & (silence >= _LONG_SILENCE))
-        is_harmless = is_silent | (is_stuck & (actions.since_pull < ROUND))
+        is_harmless = is_silent | (is_stuck & self._is_failing)
         trains = (signals["step"] > 0).any(-1, keepdims=True) & bool(self.likeness(group))
         due = is_needed & is_harmless & trains
         signals = signals | {"silence": silence, "due": due.astype(jnp.float32)}

@@ -66,9 +66,11 @@ def after_reading(old: Evidence, slope: jax.Array, size: jax.Array) -> Evidence:
     most = jnp.where(jnp.abs(old.score) >= _ORDINARY, _LARGEST, _ORDINARY).astype(jnp.float32)
     score = jnp.clip(score, -most, most)
     counted = jnp.where(is_settled, jnp.clip(score, -_USUAL, _USUAL) * old.spread, views)
+    # A change in the data gives no large negative slopes, so these show that the scale has risen.
+    is_rescaled = score[0] < -_USUAL
     new = Evidence(
         readings,
-        usual + excess * share(_SIZE),
+        usual + excess * jnp.where(is_rescaled, 1, share(_SIZE)),
         jnp.sqrt(old.spread**2 + (counted**2 - old.spread**2) * share(_SPREAD)),
         score,
         old.trend + (score - old.trend) / _TREND,
