@@ -1,4 +1,6 @@
-"""Tunes every method on each problem of the suite, then compares them on new seeds.
+"""Tunes every method on each problem that changes, then compares them on new seeds.
+
+On the other problems it looks for harm by `plastic`.
 
     python -m benchmarks.compare_methods --data /usr/share/datasets/fashion-mnist
 
@@ -12,7 +14,7 @@ from pathlib import Path
 import jax
 from tqdm import tqdm
 
-from benchmarks.comparison import report
+from benchmarks.comparison import harm, report
 from benchmarks.comparison.contenders import CONTENDERS
 from benchmarks.comparison.tuning import evaluate
 from cbopt.suite import PROBLEMS, catalogue
@@ -29,16 +31,18 @@ def main(argv=None):
     args = parser.parse_args(argv)
 
     def load(name):
-        data = args.data if catalogue.SUITE[name].data == "small images" else None
+        data = args.data if catalogue.SUITE[name].data == "images" else None
         return catalogue.load(name, data, {}, "--{}".format)
 
     try:
         problems = [load(name) for name in dict.fromkeys(args.problems)]
     except InputError as error:
         parser.error(str(error))
-    columns = []
-    with tqdm(total=len(problems) * len(CONTENDERS), unit="method", smoothing=0.05) as bar:
-        for loaded in problems:
+    changing = [x for x in problems if x.settings["problem"] in catalogue.CHANGING]
+    others = [x for x in problems if x.settings["problem"] not in catalogue.CHANGING]
+    columns, rows = [], [harm.HEADER]
+    with tqdm(total=len(changing) * len(CONTENDERS) + len(others), smoothing=0.05) as bar:
+        for loaded in changing:
             outcomes = {}
             for name, contender in CONTENDERS.items():
                 bar.set_description(f"{loaded.settings['problem']}, {name}")
@@ -46,10 +50,15 @@ def main(argv=None):
                 bar.update()
             columns.append(report.Column(loaded, outcomes))
             jax.clear_caches()  # Hundreds of compiled programs would fill the memory.
-    tables, text, picture = report.tables(columns), args.out / "tables.md", args.out / "suite.png"
-    text.write_text(tables + "\n", encoding="utf-8")
-    report.plot(picture, columns)
-    print(f"{tables}\n\nWrote {text} and {picture}")
+        for loaded in others:
+            bar.set_description(loaded.settings["problem"])
+            rows.append(harm.row(loaded, args.out))
+            bar.update()
+    tables = report.tables(columns, rows)
+    (args.out / "tables.md").write_text(tables + "\n", encoding="utf-8")
+    if columns:
+        report.plot(args.out / "suite.png", columns)
+    print(f"{tables}\n\nWrote {args.out}")
 
 
 if __name__ == "__main__":

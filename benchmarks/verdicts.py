@@ -126,7 +126,7 @@ def main():
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     seeds, records = tuple(range(args.first_seed, args.first_seed + 3)), {}
-    for name in tqdm(catalogue.SUITE):
+    for name in tqdm(catalogue.CHANGING | catalogue.CONTROLS):
         saved = args.out / f"{name}-{args.first_seed}.json"
         if not saved.exists():
             saved.write_text(json.dumps(list(networks(name, args.data, seeds))))

@@ -13,10 +13,6 @@ from cbopt.demo.results import mean_and_error
 from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import score
 
-CONTROLS = ("steady-images", "steady-text", "related-tasks")
-# `plastic` first ran on these after its recipe was fixed.
-HELD_OUT = ("shuffled-classes", "drifting-scale", "dqn", "steady-text")
-
 
 class Column:
     """All methods on one problem."""
@@ -26,7 +22,7 @@ class Column:
         self.sign = 1 if loaded.problem.higher_is_better else -1
         self.outcomes = outcomes
         self.scores = {method: score(outcome.metric) for method, outcome in outcomes.items()}
-        self.heading = self.name + " †" * (self.name in HELD_OUT) + " ↓" * (self.sign < 0)
+        self.heading = self.name + " ↓" * (self.sign < 0)
         self.digits = 2 if abs(self.scores[PLAIN].mean()) < 2 else 0 if self.name == "ppo" else 1
 
     def merit(self, method: str) -> float:
@@ -52,7 +48,7 @@ class Column:
     def share(self, method: str, rival: str) -> str:
         """Of the gap from the plain optimizer to `rival`, if that is over two standard errors."""
         gap, error = mean_and_error(self.sign * (self.scores[rival] - self.scores[PLAIN]))
-        if self.name in CONTROLS or not gap > 2 * error:
+        if not gap > 2 * error:
             return ""
         return f"{(self.merit(method) - self.merit(PLAIN)) / gap:.0%}"
 
@@ -62,9 +58,10 @@ def mean_ranks(columns: Sequence[Column]) -> dict[str, float]:
     return dict(sorted(ranks.items(), key=lambda item: item[1]))
 
 
-def tables(columns: Sequence[Column]) -> str:
+def tables(columns: Sequence[Column], harm: Sequence[list[str]]) -> str:
     parts = {"Scores": _scores, "Aims": _aims, "Decline": _decline, "Settings": _settings}
-    return "\n\n".join(f"### {name}\n\n{_markdown(rows(columns))}" for name, rows in parts.items())
+    found = {name: list(rows(columns)) for name, rows in parts.items() if columns} | {"Harm": harm}
+    return "\n\n".join(f"### {name}\n\n{_markdown(x)}" for name, x in found.items() if len(x) > 1)
 
 
 def _markdown(rows: Iterable[Sequence[str]]) -> str:
@@ -73,16 +70,13 @@ def _markdown(rows: Iterable[Sequence[str]]) -> str:
 
 
 def _scores(columns: Sequence[Column]) -> Iterator[list[str]]:
-    yield ["Method", "Mean rank", "Without controls", *(column.heading for column in columns)]
-    # On the controls most methods tie, and their ranks there are noise.
-    changing = mean_ranks([column for column in columns if column.name not in CONTROLS] or columns)
+    yield ["Method", "Mean rank", *(column.heading for column in columns)]
     for method, rank in mean_ranks(columns).items():
         cells = [column.text(column.scores[method]).replace(" ", "") for column in columns]
         marks = ["**" * (column.best(CONTENDERS) == method) for column in columns]
         yield [
             method,
             f"{rank:.1f}",
-            f"{changing[method]:.1f}",
             *(m + c + m for m, c in zip(marks, cells, strict=True)),
         ]
 
@@ -121,9 +115,9 @@ def _settings(columns: Sequence[Column]) -> Iterator[list[str]]:
 
 def plot(path: Path, columns: Sequence[Column]) -> None:
     """A panel for each problem, with a bar for each method that starts at the plain optimizer."""
-    order, rows = list(mean_ranks(columns)), math.ceil(len(columns) / 6)
+    order, rows = list(mean_ranks(columns)), math.ceil(len(columns) / 5)
     figure = Figure(figsize=(14, 4 * rows + 0.5), layout="constrained")
-    panels = figure.subplots(rows, min(6, len(columns)), sharey=True, squeeze=False).ravel()
+    panels = figure.subplots(rows, min(5, len(columns)), sharey=True, squeeze=False).ravel()
     colours = {OURS: "#d1495b", WITHOUT_UNITS: "#eba5ae"} | dict.fromkeys(TOLD_OF_TASKS, "#b9c6d2")
     for axes, column in zip(panels, columns, strict=False):
         means, errors = mean_and_error(np.stack([column.scores[method] for method in order]))
@@ -139,8 +133,7 @@ def plot(path: Path, columns: Sequence[Column]) -> None:
         for row in np.flatnonzero(~(gains >= low)):
             label = "diverged" if np.isnan(means[row]) else f"{means[row]:.{column.digits}f}"
             axes.annotate(f"  {label}", (plain, row), va="center", fontsize=8)
-        kind = " (control)" * (column.name in CONTROLS) + " †" * (column.name in HELD_OUT)
-        axes.set_title(column.name + kind, fontsize=11)
+        axes.set_title(column.name, fontsize=11)
         axes.set_xlabel(column.metric, fontsize=9)
         axes.tick_params(axis="y", length=0)
         axes.spines[["top", "right", "left"]].set_visible(False)
@@ -151,7 +144,7 @@ def plot(path: Path, columns: Sequence[Column]) -> None:
     figure.suptitle("plastic with one setting, against methods tuned for each problem")
     figure.supxlabel(
         "Bars start at the plain optimizer, and right is better. Lines are standard errors. "
-        "Pale grey methods are told when tasks end. † Held out while plastic was developed.",
+        "Pale grey methods are told when tasks end.",
         fontsize=10,
     )
     figure.savefig(path, dpi=100)

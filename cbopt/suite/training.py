@@ -56,7 +56,7 @@ class Trainer:
         """
         run, metric, x = self._learn(run, data, index)
         health, kept = _probe(self.problem, run["params"], x), self._kept(run, data, index)
-        measures = np.column_stack([metric, health, kept, _actions(run["state"])])
+        measures = np.column_stack([metric, health, kept, _actions(run["state"], len(x))])
         return run, np.where(np.isnan(measures[:, :1]), np.float32("nan"), measures)
 
     def metrics(self, data: Any, tasks: Iterable[int]) -> np.ndarray:
@@ -153,13 +153,13 @@ def _kept(problem: Problem, params: PyTree, data: Any, keys: jax.Array, index: j
     return _over_seeds(problem, lambda own, key: problem.kept(own, data, key, index), params, keys)
 
 
-@jax.jit
-def _actions(states: optax.OptState) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _actions(states: optax.OptState, seeds: int) -> jax.Array:
     def of(state: optax.OptState) -> jax.Array:
         found = cbopt.diagnostics.summary(state=state)
         return jnp.array([found.get(f"plastic/{name}", jnp.nan) for name in ACTIONS], jnp.float32)
 
-    return jax.vmap(of)(states)
+    return jax.vmap(of, axis_size=seeds)(states)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,0 +1,32 @@
+"""`plastic` beside the plain optimizer, on paired seeds, where a cure could only do harm."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.comparison.contenders import CONTENDERS, OURS, PLAIN
+from benchmarks.comparison.tuning import FIRST_REPORTED_SEED, Runs
+from cbopt.demo.results import mean_and_error
+from cbopt.suite.catalogue import Loaded
+from cbopt.suite.training import score
+
+HEADER = ["Problem", "Seeds", "Plain, online", "Gain", "Plain, held out", "Gain"]
+# `plastic` first ran on these after its rule was fixed.
+HELD_OUT = ("text-in-order", "late-bursts", "heavy-tails", "steady-text")
+# These differ most from seed to seed.
+SEEDS, USUAL_SEEDS = {"new-classes": 32, "seasons": 16, "long-regression": 16}, 8
+
+
+def row(loaded: Loaded, folder: Path) -> list[str]:
+    """Gains are in points of accuracy, or in percent of a loss."""
+    name, is_accuracy = loaded.settings["problem"], loaded.problem.higher_is_better
+    seeds = range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + SEEDS.get(name, USUAL_SEEDS))
+    plain, cured = (
+        score(Runs(loaded, CONTENDERS[method], folder).metrics(0.0, seeds)).T
+        for method in (PLAIN, OURS)
+    )
+    gains = cured - plain if is_accuracy else 100 * (plain - cured) / plain.mean(1, keepdims=True)
+    cells = [name + " †" * (name in HELD_OUT) + " ↓" * (not is_accuracy), str(len(seeds))]
+    for level, gain, error in zip(np.mean(plain, 1), *mean_and_error(gains), strict=True):
+        cells += [f"{level:#.3g}", f"{gain:+.2f} ± {error:.2f}" + "%" * (not is_accuracy)]
+    return cells
