@@ -5,6 +5,7 @@ from cbopt._core.matrices import Matrix
 from cbopt._core.stepping import step
 from cbopt.adoption.adopt import adopt_state
 from cbopt.clipping import clip_by_tensor_norm
+from cbopt.comparison.compare import compare
 from cbopt.health.probe import probe
 from cbopt.health.result import Health
 from cbopt.kernels import cpu_kernels
@@ -64,6 +65,7 @@ __all__ = [
     "check",
     "clip_by_tensor_norm",
     "clip_weights",
+    "compare",
     "continual_backprop",
     "cpu_kernels",
     "diagnostics",

@@ -1,0 +1,1 @@
+"""`compare`, and the runner that it shares with the suite and the demo."""
