@@ -4,24 +4,33 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test,lint
 PINS ?=
+TESTS ?= cbopt tests
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 RUN = $(VENV)/bin/python -m
 PYTEST = $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard cbopt/kernels/*.cc cbopt/kernels/*.h)
 
-.PHONY: demo test slow optimised lint peers architectures others asan docs bench compare clean
+.PHONY: demo test slow optimised release sweeps learning lint peers architectures others asan docs bench compare clean
 
 demo: .venv-demo/installed  ## The demo. Options go in ARGS.
 	.venv-demo/bin/cbopt demo $(ARGS)
 
-test: $(VENV)/installed  ## The tests, the docstring examples and the README's code.
-	$(PYTEST) --doctest-modules cbopt tests
+test: $(VENV)/installed  ## The tests, the docstring examples and the README's code. TESTS picks some.
+	$(PYTEST) --doctest-modules $(TESTS)
 
-slow: $(VENV)/installed  ## Long checks and installs. TESTS picks some files.
-	$(PYTEST) -m slow $(TESTS)
+slow: $(VENV)/installed  ## Long checks.
+	$(PYTEST) -m slow
 
-optimised: $(VENV)/installed  ## Under XLA's optimiser, as users run.
-	$(PYTEST) --optimised tests/kernels tests/plasticity/test_contract.py tests/plasticity/test_nests.py
+optimised: $(VENV)/installed  ## The kernels under XLA's optimiser, as users run.
+	$(PYTEST) --optimised tests/kernels
+
+release: sweeps learning architectures others peers  ## What takes too long for every change.
+
+sweeps: $(VENV)/installed  ## More cases, and installs from a wheel, an sdist and git.
+	$(PYTEST) -m sweep
+
+learning: $(VENV)/installed  ## Methods under XLA's optimiser, and long training runs.
+	$(PYTEST) --optimised tests/plasticity/test_contract.py tests/plasticity/test_nests.py
 	$(PYTEST) --optimised -m optimised
 
 lint: $(VENV)/installed
