@@ -24,6 +24,7 @@ from cbopt.plasticity.chain import chain
 from cbopt.plasticity.checking import check
 from cbopt.plasticity.keep_params import keep_params
 from cbopt.plasticity.methods.clip_weights import clip_weights
+from cbopt.plasticity.methods.consolidate import consolidate
 from cbopt.plasticity.methods.continual_backprop import continual_backprop
 from cbopt.plasticity.methods.l2_init import l2_init
 from cbopt.plasticity.methods.normalize_and_project import normalize_and_project
@@ -66,6 +67,7 @@ __all__ = [
     "clip_by_tensor_norm",
     "clip_weights",
     "compare",
+    "consolidate",
     "continual_backprop",
     "cpu_kernels",
     "diagnostics",

@@ -13,7 +13,7 @@ import optax
 import orbax.checkpoint as ocp
 
 import cbopt
-from tests.plasticity.methods import METHODS
+from tests.plasticity.methods import METHODS, acting
 from tests.plasticity.networks import KEY, eager
 
 PARAMS = {
@@ -47,6 +47,7 @@ RUNS = {
     **{name: build(ADAM, UNITS) for name, build in METHODS.items()},
     "continual_backprop": eager(ADAM, UNITS, replacement_rate=0.25, utility="contribution"),
     "selective_reinit": cbopt.selective_reinit(ADAM, key=KEY, threshold=0.2, every=2, robust=False),
+    "consolidate": acting("consolidate", ADAM, UNITS),
     "tracked": eager(
         ADAM, UNITS, utility="adaptable_contribution", track_weights=True, fresh=PARAMS
     ),

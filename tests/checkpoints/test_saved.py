@@ -1,7 +1,7 @@
 """Checkpoints of every release open whole, and training goes on from them as it did then.
 
 `files_1` holds the states of `format_1` as 0.1 wrote them with each library, and `files_2` those
-of the other folders as 0.2 did.
+of the other `format_1` folders as 0.2 did. `files_3` has those of `format_2_consolidate`.
 """
 
 import contextlib

@@ -54,6 +54,7 @@ METHODS = {
         )
     ),
     "plastic": acting("plastic", cbopt.chain(optax.clip(1.0), cbopt.adam(0.01)), UNITS),
+    "consolidate": acting("consolidate", eager(cbopt.adam(0.01), UNITS), UNITS),
     "soft": eager(cbopt.trac(cbopt.sgd(0.1)), UNITS, soft=4.0, utility="outgoing_gradient"),
     "spectrum": cbopt.snr(
         cbopt.normalize_and_project(cbopt.regularize_spectrum(cbopt.sgd(0.1), key=KEY), mask=True),

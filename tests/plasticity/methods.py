@@ -26,6 +26,7 @@ METHODS = {
     "soft": lambda inner, units: eager(inner, units, soft=4.0, utility="outgoing_gradient"),
     "rewind": lambda inner, _: cbopt.rewind(inner),
     "plastic": lambda inner, units: cbopt.plastic(inner, units, key=KEY),
+    "consolidate": lambda inner, _: cbopt.consolidate(inner, importance="path"),
     "keep_params": lambda inner, _: cbopt.keep_params(inner),
 }
 
@@ -57,6 +58,9 @@ def _primed(name, state):
         state = with_signals(state, mass=(1, 1), gradient=(0, 1), outgoing_gradient=(0, 1))
         last = filled(state.replace_phase, ROUND - 1)
         return state._replace(replace_phase=last, inner_state=_primed("rewind", state.inner_state))
+    if name == "consolidate":
+        importance = jax.tree.map(jnp.ones_like, state.importance)
+        return state._replace(importance=importance, count=filled(state.count, 100))
     if name == "rewind":
         old = state.actions
         actions = old._replace(echo=filled(old.echo, 0.1), since_collapse=filled(state.count, 0))

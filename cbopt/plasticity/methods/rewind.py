@@ -18,6 +18,7 @@ from cbopt._core.validation import FRACTION, INT32_MAX, NONNEGATIVE, check, real
 from cbopt.plasticity import rehearsal
 from cbopt.plasticity.gradients import Terms
 from cbopt.plasticity.method import Method
+from cbopt.plasticity.methods.consolidate import protected
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.need.evidence import Evidence, after_reading, no_evidence
 from cbopt.plasticity.need.outputs import output_paths
@@ -199,8 +200,9 @@ class Rewind(Method):
             allowed = jnp.stack([is_ill & bool(outputs), growth > _OVERGROWN])
             shares = jnp.where(allowed, jnp.minimum(asked + old.owed, 1), 0)
             made = jnp.full_like(shares, 0.5) if is_rehearsal else jnp.where(old.active, shares, 0)
+            goals = {path: protected(step.states, path, x) for path, x in anchors.items()}
             moved = {
-                path: _back(step, path, anchors[path], made[0 if path in outputs else 1])
+                path: _back(step, path, goals[path], made[0 if path in outputs else 1])
                 for path in step.weights
                 if path in anchors
             }
