@@ -17,8 +17,8 @@ from tqdm import tqdm
 from benchmarks.comparison import harm, report
 from benchmarks.comparison.contenders import CONTENDERS
 from benchmarks.comparison.tuning import evaluate
+from cbopt.comparison.errors import InputError
 from cbopt.suite import PROBLEMS, catalogue
-from cbopt.suite.errors import InputError
 
 
 def main(argv=None):

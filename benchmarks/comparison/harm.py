@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.comparison.contenders import CONTENDERS, OURS, PLAIN
 from benchmarks.comparison.tuning import FIRST_REPORTED_SEED, Runs
-from cbopt.demo.results import mean_and_error
+from cbopt.comparison.seeds import mean_and_error
 from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import score
 

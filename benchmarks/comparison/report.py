@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.comparison.contenders import CONTENDERS, OURS, PLAIN, TOLD_OF_TASKS, WITHOUT_UNITS
 from benchmarks.comparison.tuning import Outcome
-from cbopt.demo.results import mean_and_error
+from cbopt.comparison.seeds import mean_and_error
 from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import score
 

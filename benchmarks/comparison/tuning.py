@@ -87,7 +87,7 @@ class Runs:
                 settings["method"], settings["optimizer"], settings["learning_rate"]
             )
             trainer = method.trainer(self.loaded.problem, seeds, **numbers)
-            self.done[name] = trainer.metrics(self.loaded.data, range(settings["tasks"])).tolist()
+            self.done[name] = trainer.metrics(self.loaded.data, settings["tasks"]).tolist()
             draft = self.path.with_suffix(".tmp")
             draft.write_text(json.dumps({"settings": settings, "runs": self.done}))
             draft.replace(self.path)

@@ -20,7 +20,7 @@ _STYLES = ("-", "--", ":", "-.")
 def band(axes: Axes, x: Any, values: np.ndarray, index: int) -> Any:
     """The mean over the last axis as the `index`th line, with its standard error."""
     mean, error = mean_and_error(values)
-    style, marker = _STYLES[index // 10 % len(_STYLES)], "o" if len(x) < 5 else ""
+    style, marker = _STYLES[index // 10 % len(_STYLES)], "o" if len(x) < 6 else ""
     (line,) = axes.plot(x, mean, color=f"C{index % 10}", linewidth=1.4, ls=style, marker=marker)
     axes.fill_between(x, mean - error, mean + error, color=line.get_color(), alpha=0.2, lw=0)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

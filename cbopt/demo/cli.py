@@ -11,11 +11,11 @@ from typing import Any
 import jax
 
 import cbopt
+from cbopt.comparison.checkpoints import open_checkpoints
+from cbopt.comparison.errors import InputError
 from cbopt.demo import methods, results
-from cbopt.demo.checkpoints import open_checkpoints
-from cbopt.demo.comparison import compare
 from cbopt.suite import catalogue
-from cbopt.suite.errors import InputError
+from cbopt.suite.training import train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -136,7 +136,7 @@ def _run(problem: str, data: Path | None, out: Path, checkpoint: Path | None, **
     ):
         _check_writable(numbers, picture)
         print(f"CPU kernels: {'on' if cbopt.cpu_kernels() else 'off'}", file=sys.stderr)
-        curves = compare(loaded, trainers, saves)
+        curves = train(trainers, loaded.data, settings["tasks"], True, saves)
     print(f"\n{results.table(loaded, labels, curves)}\n")
     results.write_numbers(numbers, settings, labels, curves)
     results.plot(picture, loaded, labels, curves)

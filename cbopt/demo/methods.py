@@ -9,7 +9,7 @@ import jax
 import optax
 
 import cbopt
-from cbopt.suite.errors import InputError
+from cbopt.comparison.errors import InputError
 from cbopt.suite.networks import Network
 from cbopt.suite.problem import Problem
 from cbopt.suite.training import OPTIMIZERS, Trainer

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
+from cbopt.comparison.plots import band, legend
+from cbopt.comparison.seeds import mean_and_error
+from cbopt.comparison.tables import markdown
 from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import ACTIONS, MEASURES, by_measure
 
@@ -23,13 +25,6 @@ _PANELS = {
     "total_pull": ("plastic: output layer's pull, in total", 1),
     "replacements": ("plastic: units replaced", 1),
 }
-
-
-def mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean over the last axis, the seeds, and its standard error; zero for one seed."""
-    seeds = values.shape[-1]
-    with np.errstate(invalid="ignore", over="ignore"):  # a run may diverge
-        return values.mean(-1), values.std(-1) / math.sqrt(max(seeds - 1, 1))
 
 
 def table(loaded: Loaded, labels: Sequence[str], curves: np.ndarray) -> str:
@@ -51,10 +46,7 @@ def table(loaded: Loaded, labels: Sequence[str], curves: np.ndarray) -> str:
         row = [label, cell(curve[:span, :, 0], 2), cell(last["metric"], 2)]
         row += [cell(last["held_out"], 2) for _ in kept]
         rows.append([*row, cell(100 * last["dead_share"], 1), cell(last["effective_rank"], 1)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-    return "\n".join([f"{loaded.title}: {loaded.problem.metric}, {_spread(seeds)}", "", *lines])
+    return f"{loaded.title}: {loaded.problem.metric}, {_spread(seeds)}\n\n{markdown(rows)}"
 
 
 def write_numbers(
@@ -92,17 +84,11 @@ def plot(path: Path, loaded: Loaded, labels: Sequence[str], curves: np.ndarray) 
             if measure not in own:
                 continue
             binned = np.stack([own[measure][:, tasks_in_bin].mean(1) for tasks_in_bin in bins])
-            mean, error = mean_and_error(scale * binned)
-            colour, marker = f"C{index}", "o" if tasks < 6 else ""
-            axes.plot(x, mean, label=label, color=colour, linewidth=1.4, marker=marker)
-            axes.fill_between(x, mean - error, mean + error, color=colour, alpha=0.2, lw=0)
+            band(axes, x, scale * binned, index).set_label(label)
         if measure in ACTIONS:
             axes.set_ylim(0, max(1, axes.get_ylim()[1]))
         axes.set(xlabel="task", ylabel=name)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
-    handles = named["metric"].get_legend_handles_labels()
-    figure.legend(*handles, loc="outside lower center", ncols=2, frameon=False)
+    legend(figure, *named["metric"].get_legend_handles_labels(), columns=2)
     figure.suptitle(f"{loaded.title}: {_spread(seeds)}")
     figure.savefig(path, dpi=110)
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from cbopt.comparison.errors import InputError
 from cbopt.suite import images, language, ordinary, regression, vision
 from cbopt.suite.dqn import DQN
-from cbopt.suite.errors import InputError
 from cbopt.suite.ppo import PPO
 from cbopt.suite.problem import Problem
 from cbopt.suite.training import MEASURES, OPTIMIZERS

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree
-from cbopt.suite.errors import InputError
+from cbopt.comparison.errors import InputError
 from cbopt.suite.networks import MLP
 from cbopt.suite.problem import Fit, Learner, Problem
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from cbopt.suite.errors import InputError
+from cbopt.comparison.errors import InputError
 
 _SUBFOLDERS = ("*", "raw/*", "*/*", "*/raw/*")  # torchvision writes <root>/<Name>/raw
 _IDX_NAME = re.compile(r"(.*train-)images[-.]idx3-ubyte(\.gz)?", re.IGNORECASE)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cbopt.suite.errors import InputError
+from cbopt.comparison.errors import InputError
 from cbopt.suite.networks import Transformer
 from cbopt.suite.problem import Supervised
 

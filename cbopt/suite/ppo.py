@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree
+from cbopt.comparison.errors import InputError
 from cbopt.suite import cartpole
-from cbopt.suite.errors import InputError
 from cbopt.suite.networks import MLP, ActorCritic
 from cbopt.suite.problem import Fit, Learner, Problem
 

@@ -1,6 +1,7 @@
 """`run`: one problem of the suite, with a transformation of your own."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from tqdm import tqdm
 
 from cbopt.plasticity.nesting import checked_inner
 from cbopt.suite import catalogue
 from cbopt.suite.problem import Problem
-from cbopt.suite.training import OPTIMIZERS, Trainer, by_measure, score
+from cbopt.suite.training import OPTIMIZERS, Trainer, by_measure, score, train
 from cbopt.units.declare import Units
 
 PROBLEMS = tuple(catalogue.SUITE)
@@ -71,9 +71,6 @@ def run(
         return checked_inner(tx)
 
     trainer = Trainer(loaded.problem, build, loaded.seeds)
-    state, curves = trainer.start(), []
-    for index in tqdm(range(chosen["tasks"]), problem, unit="task", leave=False, disable=None):
-        state, measures = trainer.advance(state, loaded.data, index)
-        curves.append(measures)
-    result = by_measure(np.stack(curves))
+    (curve,) = train({problem: trainer}, loaded.data, chosen["tasks"], sys.stderr.isatty())
+    result = by_measure(curve)
     return result | {"score": score(result["metric"])}

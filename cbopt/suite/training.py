@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 
 import cbopt
 from cbopt._core.paths import PyTree
+from cbopt.comparison import runner, seeds
 from cbopt.suite.problem import Learner, Loss, Problem
 
 # What plastic saw and did, in total, under its names in `cbopt.diagnostics.summary`.
@@ -44,7 +47,7 @@ class Trainer:
     renews: bool = False
 
     def start(self, index: int = 0) -> Any:
-        network_keys, method_keys, _ = _keys(tuple(self.seeds))
+        network_keys, method_keys, _ = seeds.keys(tuple(self.seeds))
         params = _draw_params(self.problem, network_keys, index)
         state = _init(self.problem, self.build, dict(self.numbers), params, method_keys)
         return {"params": params, "state": state}
@@ -59,25 +62,42 @@ class Trainer:
         measures = np.column_stack([metric, health, kept, _actions(run["state"], len(x))])
         return run, np.where(np.isnan(measures[:, :1]), np.float32("nan"), measures)
 
-    def metrics(self, data: Any, tasks: Iterable[int]) -> np.ndarray:
+    def metrics(self, data: Any, tasks: int) -> np.ndarray:
         """The metric and the held-out one alone, for a whole run: seeds × 2 × tasks."""
-        run, metrics = self.start(), []
-        for index in tasks:
-            run, metric, _ = self._learn(run, data, index)
-            metrics.append([metric, self._kept(run, data, index)])
-        return np.transpose(metrics)
+        (curve,) = train({"": _Unprobed(**vars(self))}, data, tasks)
+        return curve.transpose(1, 2, 0)
 
     def _kept(self, run: Any, data: Any, index: int) -> jax.Array:
-        return _kept(self.problem, run["params"], data, _keys(tuple(self.seeds))[2], index)
+        return _kept(self.problem, run["params"], data, seeds.keys(tuple(self.seeds))[2], index)
 
     def _learn(self, run: Any, data: Any, index: int) -> tuple[Any, jax.Array, jax.Array]:
         run = self.start(index) if self.renews and index else run
-        _, method_keys, task_keys = _keys(tuple(self.seeds))
+        _, method_keys, task_keys = seeds.keys(tuple(self.seeds))
         task = _draw_task(self.problem, data, task_keys, index)
         learner, metric, x = _train(
             self.problem, self.build, dict(self.numbers), Learner(**run), task, method_keys
         )
         return learner._asdict(), _unless_diverged(metric, learner.params), x
+
+
+class _Unprobed(Trainer):
+    def advance(self, run: Any, data: Any, index: int) -> tuple[Any, np.ndarray]:
+        run, metric, _ = self._learn(run, data, index)
+        return run, np.column_stack([metric, self._kept(run, data, index)])
+
+
+def train(
+    trainers: Mapping[str, Trainer],
+    data: Any,
+    tasks: int,
+    shows_progress: bool = False,
+    manager: ocp.CheckpointManager | None = None,
+) -> np.ndarray:
+    """The measures, indexed by method, task, seed and measure."""
+    metric = next(iter(trainers.values())).problem.metric
+    progress = runner.Progress("task", metric, tasks) if shows_progress else None
+    curves = runner.run(trainers, itertools.repeat(runner.Piece(data), tasks), progress, manager)
+    return np.stack(list(curves.values()))
 
 
 def by_measure(curve: np.ndarray) -> dict[str, np.ndarray]:
@@ -90,14 +110,6 @@ def by_measure(curve: np.ndarray) -> dict[str, np.ndarray]:
 def score(metric: np.ndarray) -> np.ndarray:
     """What methods are judged by: the mean over the second half of the tasks, the last axis."""
     return metric[..., metric.shape[-1] // 2 :].mean(-1)
-
-
-@functools.cache
-def _keys(seeds: tuple[int, ...]) -> tuple[jax.Array, ...]:
-    """The networks', the methods' and the tasks' keys, one for each seed."""
-    with jax.ensure_compile_time_eval():
-        keys = jax.vmap(lambda seed: jax.random.split(jax.random.key(seed), 3))(jnp.array(seeds))
-        return tuple(keys.T)
 
 
 def _over_seeds(problem: Problem, one: Callable[..., Any], *arrays: Any) -> Any:
@@ -143,9 +155,7 @@ def _train(problem: Problem, build: Build, numbers: Any, *each_seeds: Any) -> An
 
 @jax.jit
 def _unless_diverged(metric: jax.Array, params: PyTree) -> jax.Array:
-    """Weights that are not finite still give an accuracy, which would pass for a result."""
-    is_finite = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in jax.tree.leaves(params)]
-    return jnp.where(jnp.stack(is_finite).all(0), metric, jnp.nan)
+    return jnp.where(jax.vmap(seeds.is_finite)(params), metric, jnp.nan)
 
 
 @functools.partial(jax.jit, static_argnums=0)

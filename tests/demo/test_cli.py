@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cbopt.demo import checkpoints, cli, methods
+from cbopt.comparison import checkpoints
+from cbopt.demo import cli, methods
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 TINY = ["--seeds", "2", "--tasks", "3", "--examples", "64"]

@@ -6,8 +6,8 @@ import zipfile
 import numpy as np
 import pytest
 
+from cbopt.comparison.errors import InputError
 from cbopt.suite import images, language
-from cbopt.suite.errors import InputError
 
 PIXELS = np.arange(5 * 2 * 3, dtype=np.uint8).reshape(5, 2, 3) * 8
 LABELS = np.array([3, 0, 1, 9, 3], np.uint8)
