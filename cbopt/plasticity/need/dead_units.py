@@ -19,8 +19,11 @@ from cbopt.units.layout import Group
 SAMPLE_EVERY, ROUND = 4, 100
 _DECAY = 0.95
 _NEGLIGIBLE = 0.01
-# The share of stuck units at which a layer has collapsed, and the same after much has been undone.
-_COLLAPSED, _COLLAPSED_IF_UNDONE, _MUCH = 0.5, 0.25, 0.4
+# The share of stuck units at which a layer has collapsed, and the share that a round then replaces.
+# Lower, it would take in the units that rest while one season lasts.
+_COLLAPSED, _REVIVED = 0.75, 0.125
+# After this much has been pulled back there is little to keep, and a smaller share is too many.
+_UNDONE, _TOO_MANY = 1.0, 0.25
 _LONG_SILENCE = 40  # rounds
 _HARD_PULL = 0.1
 _OWN_SIGNALS = ("step", "silence", "due")
@@ -87,10 +90,11 @@ class _Needed(Chooser):
         # A saturated unit still serves as a bias, so a working network would miss it.
         is_silent = is_stuck & (relative(signals["outgoing_gradient"], known)[0] <= _NEGLIGIBLE)
         silence = jnp.where(is_silent, signals["silence"] + jnp.float32(~self._is_failing), 0)
-        # A unit that is idle in this season may be needed in the next.
-        limit = jnp.where(actions.recent_pull > _MUCH, _COLLAPSED_IF_UNDONE, _COLLAPSED)
-        has_collapsed = is_stuck.mean(-1, jnp.float32, keepdims=True) >= limit
-        is_needed = has_collapsed | (actions.has_pulled & (silence >= _LONG_SILENCE))
+        share = is_stuck.mean(-1, jnp.float32, keepdims=True)
+        rank = jnp.argsort(jnp.argsort(jnp.where(is_stuck, -silence, 1))).astype(jnp.float32)
+        is_needed = (share >= _COLLAPSED) & (rank < _REVIVED * group.size)
+        is_needed |= (share >= _TOO_MANY) & (actions.recent_pull > _UNDONE)
+        is_needed |= (silence >= _LONG_SILENCE) & actions.has_pulled
         is_harmless = is_silent | (is_stuck & self._is_failing)
         trains = (signals["step"] > 0).any(-1, keepdims=True) & bool(self.likeness(group))
         due = is_needed & is_harmless & trains
