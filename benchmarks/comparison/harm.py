@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.comparison.contenders import CONTENDERS, OURS, PLAIN
-from benchmarks.comparison.tuning import FIRST_REPORTED_SEED, Runs
+from benchmarks.comparison.tuning import Runs
 from cbopt.comparison.seeds import mean_and_error
 from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import score
@@ -13,14 +13,15 @@ from cbopt.suite.training import score
 HEADER = ["Problem", "Seeds", "Plain, online", "Gain", "Plain, held out", "Gain"]
 # `plastic` first ran on these after its rule was fixed.
 HELD_OUT = ("text-in-order", "late-bursts", "heavy-tails", "steady-text")
+FIRST_SEED = 2000
 # These differ most from seed to seed.
-SEEDS, USUAL_SEEDS = {"new-classes": 32, "seasons": 16, "long-regression": 16}, 8
+SEEDS, USUAL_SEEDS = {"new-classes": 32, "seasons": 32, "long-regression": 16}, 8
 
 
 def row(loaded: Loaded, folder: Path) -> list[str]:
     """Gains are in points of accuracy, or in percent of a loss."""
     name, is_accuracy = loaded.settings["problem"], loaded.problem.higher_is_better
-    seeds = range(FIRST_REPORTED_SEED, FIRST_REPORTED_SEED + SEEDS.get(name, USUAL_SEEDS))
+    seeds = range(FIRST_SEED, FIRST_SEED + SEEDS.get(name, USUAL_SEEDS))
     plain, cured = (
         score(Runs(loaded, CONTENDERS[method], folder).metrics(0.0, seeds)).T
         for method in (PLAIN, OURS)

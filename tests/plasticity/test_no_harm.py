@@ -97,22 +97,23 @@ def test_dead_units_go_only_where_many_have_died_and_the_layer_trains():
     def replaced(dead, rate):
         return train(bias=first(dead, -99), rate=rate)[1]["plastic/replacements"][:, -1].tolist()
 
-    assert replaced(10, 1e-3) == [10] * SEEDS
-    assert replaced(3, 1e-3) == replaced(10, 0.0) == [0] * SEEDS
+    # An eighth goes in each round, until less than three quarters are dead.
+    assert replaced(14, 1e-3) == [4] * SEEDS
+    assert replaced(10, 1e-3) == replaced(14, 0.0) == [0] * SEEDS
 
 
 def test_no_round_makes_a_working_network_worse():
-    (cured, said), (plain, _) = (train(bias=first(10, -99), active=x) for x in (True, False))
-    assert (said["plastic/replacements"][:, 99] >= 10).all()
+    (cured, said), (plain, _) = (train(bias=first(13, -99), active=x) for x in (True, False))
+    assert (said["plastic/replacements"][:, 99] == 2).all()
     assert (cured[:, 99] < 1.01 * plain[:, 99]).all()
     # Saturated units serve as a bias, so they stay while the network works.
-    assert not train(jnp.tanh, first(10, 99))[1]["plastic/replacements"].any()
+    assert not train(jnp.tanh, first(13, 99))[1]["plastic/replacements"].any()
 
 
 def test_saturated_units_go_when_the_data_change():
-    _, said = train(jnp.tanh, first(10, 99), signs=np.where(TIME < 250, 1, -3))
+    _, said = train(jnp.tanh, first(13, 99), signs=np.where(TIME < 250, 1, -3))
     assert (said["plastic/replacements"][:, 250] == 0).all()
-    assert (said["plastic/replacements"][:, -1] >= 10).all()
+    assert (said["plastic/replacements"][:, -1] >= 2).all()
 
 
 @pytest.mark.parametrize(

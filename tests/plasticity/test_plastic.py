@@ -94,9 +94,9 @@ def test_a_layer_that_began_tiny_may_grow_to_an_ordinary_size():
     assert said["plastic/growth"].max() < 1.1 and said["plastic/total_pull"][-1] == 0
 
 
-def half_dead():
+def collapsed():
     """Arguments of `trajectory` with which every rule of `plastic` acts."""
-    params, units = mlp((3, 6, 2))
+    params, units = mlp((3, 12, 2))
     rng = np.random.default_rng(0)
     grads = {p: rng.normal(size=(150, *x.shape)).astype(np.float32) for p, x in params.items()}
     grads["w0"][:, :, 3:] = grads["w1"][:, 3:] = 0
@@ -106,7 +106,7 @@ def half_dead():
 
 @pytest.mark.parametrize("scale", [2.0**-70, 2.0**70])
 def test_the_scale_of_the_loss_does_not_matter(scale):
-    units, (grads, *weights) = half_dead()
+    units, (grads, *weights) = collapsed()
     (expected, _), (found, said) = (
         trajectory(
             cbopt.plastic(optax.sgd(0.01 / factor), units, key=KEY),
@@ -116,11 +116,11 @@ def test_the_scale_of_the_loss_does_not_matter(scale):
         for factor in (1.0, scale)
     )
     chex.assert_trees_all_close(found, expected, atol=1e-4)
-    assert said["plastic/replacements"][-1] == 3 and said["plastic/total_pull"][-1] > 0.3
+    assert said["plastic/replacements"][-1] == 2 and said["plastic/total_pull"][-1] > 0.3
 
 
 def test_inactive_it_changes_nothing_and_says_what_it_would_do():
-    units, run = half_dead()
+    units, run = collapsed()
     plain, _ = trajectory(optax.sgd(0.01), *run)
 
     @jax.jit
@@ -130,8 +130,8 @@ def test_inactive_it_changes_nothing_and_says_what_it_would_do():
     found, said = watched(False)
     chex.assert_trees_all_equal(found, plain)
     assert said["plastic/total_pull"][-1] > 0.3 and said["plastic/damping"].min() < 0.5
-    assert (said["plastic/units_due"][-1], said["plastic/replacements"][-1]) == (3, 0)
-    assert watched(True)[1]["plastic/replacements"][-1] == 3
+    assert (said["plastic/units_due"][-1], said["plastic/replacements"][-1]) == (2, 0)
+    assert watched(True)[1]["plastic/replacements"][-1] == 2
 
 
 def test_a_schedule_turns_it_on():
@@ -142,7 +142,7 @@ def test_a_schedule_turns_it_on():
 
 
 def test_a_mask_spares_tensors_and_their_units():
-    units, run = half_dead()
+    units, run = collapsed()
     tx = cbopt.plastic(optax.sgd(0.01), units, key=KEY, mask=lambda p: {k: k != "b0" for k in p})
     (found, said), (plain, _) = (trajectory(x, *run) for x in (tx, optax.sgd(0.01)))
     np.testing.assert_array_equal(found["b0"], plain["b0"])
