@@ -68,7 +68,7 @@ def trainer(activation):
 
     def run(start, params, x, rate, scales, signs, active):
         inner = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(rate))
-        tx = cbopt.plastic(inner, units, key=KEY, active=active)
+        tx = cbopt.plastic(inner, units, key=KEY, active=lambda count: active[count])
 
         def step(carry, batch):
             x, scale, sign = batch
@@ -86,6 +86,7 @@ def train(activation=jax.nn.relu, bias=0.0, rate=0.01, scales=1.0, signs=1.0, ac
     start["w1"] *= 0.1
     params = start | {"w0": 4 * start["w0"], "b0": start["b0"] + np.float32(bias)}
     scales, signs = (np.broadcast_to(np.float32(x), STEPS) for x in (scales, signs))
+    active = np.broadcast_to(active, STEPS)
     return trainer(activation)(start, params, draw(STEPS, 32, 4), rate, scales, signs, active)
 
 
@@ -103,9 +104,9 @@ def test_dead_units_go_only_where_many_have_died_and_the_layer_trains():
 
 
 def test_no_round_makes_a_working_network_worse():
-    (cured, said), (plain, _) = (train(bias=first(13, -99), active=x) for x in (True, False))
+    (cured, said), (plain, _) = (train(bias=first(13, -99), active=x) for x in (True, TIME < 99))
     assert (said["plastic/replacements"][:, 99] == 2).all()
-    assert (cured[:, 99] < 1.01 * plain[:, 99]).all()
+    np.testing.assert_allclose(cured[:, 99], plain[:, 99], rtol=1e-3)
     # Saturated units serve as a bias, so they stay while the network works.
     assert not train(jnp.tanh, first(13, 99))[1]["plastic/replacements"].any()
 
