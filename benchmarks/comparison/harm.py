@@ -11,11 +11,11 @@ from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import score
 
 HEADER = ["Problem", "Seeds", "Plain, online", "Gain", "Plain, held out", "Gain"]
-# `plastic` first ran on these after its rule was fixed.
-HELD_OUT = ("text-in-order", "late-bursts", "heavy-tails", "steady-text")
-FIRST_SEED = 2000
+# `plastic` first ran on these after its rule for moving weights was fixed.
+HELD_OUT = ("text-in-order", "late-bursts", "steady-text")
+FIRST_SEED = 3000
 # These differ most from seed to seed.
-SEEDS, USUAL_SEEDS = {"new-classes": 32, "seasons": 32, "long-regression": 16}, 8
+SEEDS, USUAL_SEEDS = {"new-classes": 32, "seasons": 32, "heavy-tails": 32}, 8
 
 
 def row(loaded: Loaded, folder: Path) -> list[str]:

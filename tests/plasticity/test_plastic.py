@@ -56,7 +56,8 @@ def rewind_in_numpy(grads, learning_rate):
         mean = 0.75 * mean + 0.25 * z
         evidence = min(z[0], mean[0]) * (mean[1] > 0.7)
         steps = {
-            p: -learning_rate * g / (z[0] if evidence > 1 else 1) ** 0.5 for p, g in grad.items()
+            p: -learning_rate * g / (z[0] if evidence > (1 if echo else 3) else 1) ** 0.5
+            for p, g in grad.items()
         }
         growth = np.linalg.norm(weights["body"]) / np.linalg.norm(START["body"])
         weights = {p: weights[p] + steps[p] for p in weights}

@@ -31,6 +31,8 @@ Active: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
 
 # The hidden layers' growth beyond which the output layer goes back, and they themselves do.
 _ILL, _OVERGROWN = 2.0, 3.0
+# The evidence that raises an alarm. An optimizer's own swings on steady data stay below the first.
+_ALARM, _ALARM_IF_ILL = 3.0, 1.0
 _MOST_STEPS = 30.0
 _RECENT = 2000  # steps
 # A pull is a pass over the weights, so smaller ones are saved up.
@@ -106,8 +108,9 @@ def rewind(
     The output layer's slope h = ⟨g, θ − θ₀⟩ is positive if going back would lower the loss. On
     steady data it hovers about zero. When the data change, the network is sure of wrong answers,
     and h leaps. The evidence e is how many times its usual size h is, now and in the last few
-    steps. One odd batch gives none, and nor does the scale of the loss. While e > 1, `inner` gets
-    about g / √e, since such gradients kill units and swell Adam's second moments. Then::
+    steps. One odd batch gives none, and nor does the scale of the loss. While e > 3, or e > 1 after
+    a recent pull, `inner` gets about g / √e, since such gradients kill units and swell Adam's
+    second moments. Then::
 
         r = rate·clip(e − threshold, 0, 1)
         θ ← θ + (r + echo)·(θ₀ − θ)
@@ -178,7 +181,8 @@ class Rewind(Method):
         watched = self._outputs(step, anchors) or anchors.keys()
         sums = (_slope(step, p, anchors[p]) for p in sorted(watched) if p in step.grads)
         evidence = after_reading(state.evidence, *sum(sums, jnp.zeros(2, jnp.float32)))
-        is_alarm, old = evidence.strength > 1, state.actions
+        old = state.actions
+        is_alarm = evidence.strength > jnp.where(old.has_pulled, _ALARM_IF_ILL, _ALARM)
         actions = old._replace(
             active=vary_like(self._is_active(state.count), old.active),
             alarm_steps=jnp.where(is_alarm, optax.safe_increment(old.alarm_steps), old.alarm_steps),

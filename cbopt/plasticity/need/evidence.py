@@ -37,7 +37,7 @@ class Evidence(NamedTuple):
 
     @property
     def strength(self) -> jax.Array:
-        """How many times its usual size the slope is, now and of late. Above 1 is an alarm."""
+        """How many times its usual size the slope is, now and of late."""
         lasting = jnp.minimum(self.score[..., 0], self.trend[..., 0])
         return jnp.where(self.trend[..., 1] > _AGREEMENT, jnp.maximum(lasting, 0), 0)
 
