@@ -88,8 +88,8 @@ def contender(case, route, **options):
         params = init(key)
         state = build(key).init(params)
         if options:  # every unit is mature, as in a long run
-            groups = {name: g._replace(age=g.age + 100) for name, g in state.groups.items()}
-            state = state._replace(groups=groups)
+            stacks = {key: x._replace(age=x.age + 100) for key, x in state.stacks.items()}
+            state = state._replace(stacks=stacks)
         return params, state
 
     def train(params, state, data):

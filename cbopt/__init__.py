@@ -21,7 +21,7 @@ from cbopt.optimizers.muon import muon
 from cbopt.optimizers.rmsprop import rmsprop
 from cbopt.optimizers.sgd import sgd
 from cbopt.plasticity.chain import chain
-from cbopt.plasticity.checking import check
+from cbopt.plasticity.check.check import check
 from cbopt.plasticity.keep_params import keep_params
 from cbopt.plasticity.methods.clip_weights import clip_weights
 from cbopt.plasticity.methods.consolidate import consolidate
@@ -37,8 +37,8 @@ from cbopt.plasticity.methods.selective_reinit import selective_reinit
 from cbopt.plasticity.methods.shrink_and_perturb import shrink_and_perturb
 from cbopt.plasticity.methods.snr import snr
 from cbopt.plasticity.methods.trac import trac
-from cbopt.plasticity.repeating import repeat_reset
-from cbopt.plasticity.reporting import report
+from cbopt.plasticity.replacement.repeating import repeat_reset
+from cbopt.plasticity.replacement.reporting import report
 from cbopt.replay import reservoir
 from cbopt.units.declare import Axis, Units
 from cbopt.units.finding.find import find_units

@@ -10,7 +10,7 @@ from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.trees import trainable
 from cbopt._core.validation import FRACTION, check
 from cbopt.plasticity.need.summary import plastic_summary
-from cbopt.plasticity.reporting import group_reports
+from cbopt.plasticity.replacement.reporting import group_reports
 from cbopt.units.stats import ActivationStats, activation_stats
 
 __all__ = [

@@ -15,7 +15,18 @@ Stored = jax.Array | Blocks
 class Adjustment(NamedTuple):
     """A change to a gradient that a kernel makes on its way: g ← scale·g + pull·(θ − anchor).
 
-    With an anchor, pulled or not, the step also reports the slope ⟨g, θ − anchor⟩.
+    A method's `gradient` may give one in place of an array, which saves a pass over the weights.
+
+    Attributes:
+        scale: the factor of the loss's gradient, or `None` for 1.
+        pull: the strength of the pull, or `None` for none.
+        anchor: the weights to pull towards. It goes with `pull`.
+
+    Examples:
+        >>> import cbopt, jax.numpy as jnp
+        >>> halve = cbopt.extend.Adjustment(scale=0.5)
+        >>> halve.of(param=jnp.zeros(1), grad=jnp.ones(1)).tolist()
+        [0.5]
     """
 
     scale: Scalar | None = None

@@ -11,32 +11,52 @@ from cbopt._core.leaves import Adjustment
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 
 StepFn = Callable[..., tuple[PyTree, optax.OptState]]
-Measured = tuple[PyTree, optax.OptState, dict[str, jax.Array]]
-"""New parameters, the new state, and by path those slopes that the step has found."""
 
 
 class Tuning(NamedTuple):
     """What cbopt's optimizers offer to the methods around them.
 
     Attributes:
-        step: `(params, state, grads, adjustments, **extra) -> Measured`.
+        step: `(params, state, grads, adjustments, **extra) -> (params, state)`.
         update: the same arguments, to the updates and the new state.
         is_stochastic: whether changes to narrow weights are rounded without bias.
     """
 
-    step: Callable[..., Measured]
+    step: StepFn
     update: StepFn
     is_stochastic: bool
 
 
+class Routes(NamedTuple):
+    """What a transformation of cbopt's offers beyond `init` and `update`.
+
+    Attributes:
+        owner: the transformation that this is true of.
+        step: `(params, state, grads, **extra) -> (params, state)`.
+        tuning: that of an optimizer.
+        nest: the methods and the optimizer that a nest runs.
+    """
+
+    owner: optax.GradientTransformationExtraArgs
+    step: StepFn
+    tuning: Tuning | None = None
+    nest: Any = None
+
+
 def transformation(
-    init: Callable[[PyTree], optax.OptState], update: Callable[..., Any], tuned_step: StepFn
+    init: Callable[[PyTree], optax.OptState], update: Callable[..., Any], step: StepFn, **more: Any
 ) -> optax.GradientTransformationExtraArgs:
-    """A transformation for which `step` calls `tuned_step(params, state, grads, **extra)`."""
-    # On the function, since `tree.map` rebuilds the tuple. With its owner, since
+    """A transformation with these `Routes`."""
+    tx = optax.GradientTransformationExtraArgs(lambda params: initial_state(init, params), update)
+    # On the function, since `tree.map` rebuilds the tuple.
+    update.cbopt_routes = Routes(tx, step, **more)  # type: ignore[attr-defined]
+    return tx
+
+
+def routes_of(tx: optax.GradientTransformation) -> Routes | None:
+    routes = getattr(tx.update, "cbopt_routes", None)
     # `functools.wraps` copies attributes onto a wrapper that may do something else.
-    update.cbopt_step = (update, tuned_step)  # type: ignore[attr-defined]
-    return optax.GradientTransformationExtraArgs(lambda params: initial_state(init, params), update)
+    return routes if routes and routes.owner.update is tx.update else None
 
 
 def optimizer(
@@ -45,27 +65,26 @@ def optimizer(
     """A `transformation` that can also adjust its gradients on the way."""
 
     def tuned_step(params: PyTree, state: optax.OptState, grads: PyTree, **extra: Any) -> Any:
-        return tuning.step(params, state, grads, {}, **extra)[:2]
+        return tuning.step(params, state, grads, {}, **extra)
 
-    update.cbopt_tuning = (update, tuning)  # type: ignore[attr-defined]
-    return transformation(init, update, tuned_step)
+    return transformation(init, update, tuned_step, tuning=tuning)
 
 
 def is_tuned(tx: optax.GradientTransformation) -> bool:
-    return getattr(tx.update, "cbopt_tuning", (None,))[0] is tx.update
+    return bool((routes := routes_of(tx)) and routes.tuning)
 
 
 def tuning_of(tx: optax.GradientTransformation) -> Tuning:
     """That of an `optimizer`. Any other transformation gets its gradients written out."""
 
     def own_step(params: PyTree, state: Any, grads: PyTree, changes: Any, /, **extra: Any) -> Any:
-        return *step(tx, params, state, adjusted(params, grads, changes), **extra), {}
+        return step(tx, params, state, adjusted(params, grads, changes), **extra)
 
     def own_update(params: PyTree, state: Any, grads: PyTree, changes: Any, /, **extra: Any) -> Any:
         return tx.update(adjusted(params, grads, changes), state, params, **extra)
 
-    if is_tuned(tx):
-        return tx.update.cbopt_tuning[1]
+    if (routes := routes_of(tx)) and routes.tuning:
+        return routes.tuning
     return Tuning(own_step, own_update, True)
 
 
@@ -117,8 +136,7 @@ def step(
         >>> params.tolist()
         [0.5, 0.5]
     """
-    owner, tuned_step = getattr(tx.update, "cbopt_step", (None, None))
-    if tuned_step is not None and owner is tx.update:
-        return tuned_step(params, state, grads, **extra)
+    if routes := routes_of(tx):
+        return routes.step(params, state, grads, **extra)
     updates, state = tx.update(grads, state, params, **extra)
     return apply_updates(params, updates), state

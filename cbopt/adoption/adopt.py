@@ -10,12 +10,12 @@ import jax
 import optax
 
 from cbopt._core.paths import PyTree, leaf_paths, nearest, replace_leaves
-from cbopt.adoption import arrays, leaf_lists, matching
+from cbopt.adoption import arrays, leaf_lists, matching, packing
 from cbopt.adoption.carrying import Carrier
 from cbopt.adoption.parts import Entry, Part, below, parts_of
+from cbopt.adoption.releases import is_method_state
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.moments.roles import Role
-from cbopt.plasticity.nesting import is_method_state
 
 _MOMENTS = {"mu", "nu", "trace", "sum_of_squares"}
 _SHOWN = 4
@@ -56,8 +56,9 @@ def adopt_state(
             "adopt_state(tx, params, saved)."
         )
     target = tx.init(params)
-    new = parts_of(target)
-    old = parts_of(_as_tree(saved, target), lambda part: any(matching.fits(part, x) for x in new))
+    by_name, saved = packing.unpacked(target), packing.unpacked(_as_tree(saved, target), target)
+    new = parts_of(by_name)
+    old = parts_of(saved, lambda part: any(matching.fits(part, x) for x in new))
     old = _without(old, [drop] if isinstance(drop, str) else drop)
     sources = matching.matched(old, new)
 
@@ -100,8 +101,8 @@ def adopt_state(
             "adopt_state starts these afresh, since what they describe has changed: %s",
             _listed(carrier.restarted),
         )
-    assert carrier.arrays.keys() <= set(leaf_paths(target))
-    return replace_leaves(target, carrier.arrays)
+    assert carrier.arrays.keys() <= set(leaf_paths(by_name))
+    return packing.packed(replace_leaves(by_name, carrier.arrays), target)
 
 
 def _as_tree(saved: Any, target: optax.OptState) -> PyTree:

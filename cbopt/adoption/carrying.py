@@ -10,9 +10,8 @@ from cbopt._core.paths import leaves_by_path, replace_leaves
 from cbopt.adoption import arrays, signals
 from cbopt.adoption.matching import earlier_layout
 from cbopt.adoption.parts import Entry, Field, Part, plain_path
+from cbopt.adoption.releases import UnitResetState, is_method_state
 from cbopt.plasticity.moments.roles import Role, roles_of
-from cbopt.plasticity.nesting import is_method_state
-from cbopt.plasticity.replacement import UnitResetState
 
 _OPTAX_FACTORS = {Role.OPTAX_ROW, Role.OPTAX_COLUMN}
 _SQUARES = {

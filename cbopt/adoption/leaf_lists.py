@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree, is_box
-from cbopt.adoption import releases
+from cbopt.adoption import packing, releases
 from cbopt.adoption.parts import as_array, children, holds_states, is_array, is_record
+from cbopt.adoption.releases import is_method_state
 from cbopt.plasticity.keep_params import KeepParamsState
-from cbopt.plasticity.nesting import is_method_state
+from cbopt.plasticity.replacement.state import ReplacementState
 
 Form = dict[tuple[str, ...], Any]
 """The leaves of a state in their order, by their keys."""
@@ -53,7 +54,11 @@ def _forms(node: Any) -> Iterator[Form]:
     if not is_record(node):
         yield from _joined({name: [*_forms(child)] for name, child in children(node).items()})
         return
-    for fields in (children(node), *releases.earlier_forms(node)):
+    earlier = node
+    if isinstance(node, ReplacementState):
+        alone = packing.unpacked(node._replace(inner_state=None))
+        earlier = alone._replace(inner_state=node.inner_state)
+    for fields in (children(node), *releases.earlier_forms(earlier)):
         yield from _joined(
             {name: [*_forms(x)] if holds_states(name) else [_flat(x)] for name, x in fields.items()}
         )

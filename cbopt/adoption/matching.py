@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from cbopt.adoption.parts import Part
-from cbopt.adoption.releases import LAYOUTS, Layout
-from cbopt.plasticity.nesting import is_method_state
+from cbopt.adoption.releases import LAYOUTS, Layout, is_method_state
 
 # States whose fields mean the same in optax and in cbopt. By name, since some are private.
 _SAME_AS = {

@@ -12,9 +12,27 @@ from typing import Any, NamedTuple
 
 import jax
 
+from cbopt.plasticity import nesting
 from cbopt.plasticity.methods.rewind import RewindState
 from cbopt.plasticity.methods.selective_reinit import SelectiveReinitState
-from cbopt.plasticity.replacement import UnitResetState
+from cbopt.plasticity.moments.roles import register_state
+from cbopt.plasticity.replacement.records import GroupState
+
+
+class UnitResetState(NamedTuple):
+    """`ReplacementState` in format 1: a record for each group, and a source for each tensor."""
+
+    count: jax.Array  # type: ignore[assignment]
+    sample_phase: jax.Array
+    replace_phase: jax.Array
+    seed: jax.Array
+    groups: dict[str, GroupState]
+    fresh: dict[str, Any]
+    inner_state: Any
+
+
+_shared: dict[str, Any] = dict.fromkeys(UnitResetState._fields[:-1], "shared")
+register_state(UnitResetState, **_shared)
 
 
 class Layout(NamedTuple):
@@ -49,10 +67,9 @@ _MOVED = {
     "l2_init": {"L2InitState": f"{_METHODS}.l2_init"},
     "selective_reinit": {"SelectiveReinitState": f"{_METHODS}.selective_reinit"},
     "shrink_and_perturb": {"ShrinkAndPerturbState": f"{_METHODS}.shrink_and_perturb"},
-    "unit_resets": {
-        "GroupState": "cbopt.plasticity.selection.records",
-        "UnitResetState": "cbopt.plasticity.replacement",
-    },
+    "replacement": {"UnitResetState": __name__},
+    "selection.records": {"GroupState": GroupState.__module__},
+    "unit_resets": {"GroupState": GroupState.__module__, "UnitResetState": __name__},
 }
 
 # What groups of units could keep in 0.1 and 0.2, and what continual_backprop kept by default.
@@ -84,6 +101,11 @@ def earlier_forms(state: Any) -> Iterator[dict[str, Any]]:
             yield state._asdict() | {"groups": groups}
 
 
+def is_method_state(state_type: type | None) -> bool:
+    """In any format."""
+    return state_type is UnitResetState or nesting.is_method_state(state_type)
+
+
 def current_type(node: Any) -> type:
     """The class of a state, or the one that has taken its place."""
     return getattr(type(node), "successor", type(node))
@@ -108,6 +130,6 @@ for _layout in LAYOUTS:
     _let_unpickle(_layout)
 
 for _name, _classes in _MOVED.items():
-    _module = types.ModuleType(f"cbopt.plasticity.{_name}", __doc__)
+    _path = f"cbopt.plasticity.{_name}"
+    _module = sys.modules.setdefault(_path, types.ModuleType(_path, __doc__))
     vars(_module).update({c: getattr(importlib.import_module(at), c) for c, at in _classes.items()})
-    sys.modules[_module.__name__] = _module

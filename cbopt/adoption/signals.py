@@ -1,8 +1,8 @@
 """Carries the records of groups of units over to a method that rates or redraws them otherwise."""
 
 from cbopt.adoption.parts import Field
-from cbopt.plasticity.selection.micro_batches import SUMS
-from cbopt.plasticity.selection.utilities import AVERAGED_SIGNALS
+from cbopt.plasticity.replacement.micro_batches import SUMS
+from cbopt.plasticity.replacement.utilities import AVERAGED_SIGNALS
 
 
 def fitted(saved: Field, new: Field) -> Field:

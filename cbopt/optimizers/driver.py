@@ -109,12 +109,9 @@ def optimizer(
 
     def adjusted_step(
         params: PyTree, state: Any, grads: PyTree, changes: Mapping[str, Adjustment], /, **_: Any
-    ) -> stepping.Measured:
+    ) -> tuple[PyTree, optax.OptState]:
         stepped, state = advance(False, params, state, grads, changes)
-        # Any other clip has the gradients written out, and so changed, before a slope is taken.
-        measures = clip is None or clipping.only_scales(clip)
-        slopes = {path: x.slope for path, x in stepped.items() if measures}
-        return replace_leaves(params, {p: x.result for p, x in stepped.items()}), state, slopes
+        return replace_leaves(params, {p: x.result for p, x in stepped.items()}), state
 
     tuning = stepping.Tuning(adjusted_step, adjusted_update, format.is_stochastic)
     return stepping.optimizer(init, update, tuning)

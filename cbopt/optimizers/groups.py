@@ -98,11 +98,9 @@ def by_path(
 
     def adjusted_step(
         params: PyTree, state: ByPathState, grads: PyTree, changes: Any, /, **extra: Any
-    ) -> stepping.Measured:
+    ) -> tuple[PyTree, ByPathState]:
         parts = zip(tunings, split(params), state.inner_states, split(grads), strict=True)
-        results = [tuning.step(p, s, g, changes, **extra) for tuning, p, s, g in parts]
-        slopes = {path: slope for *_, found in results for path, slope in found.items()}
-        return *merge(params, [result[:2] for result in results]), slopes
+        return merge(params, [tuning.step(p, s, g, changes, **extra) for tuning, p, s, g in parts])
 
     is_stochastic = all(tuning.is_stochastic for tuning in tunings)
     tuning = stepping.Tuning(adjusted_step, adjusted_update, is_stochastic)

@@ -27,7 +27,7 @@ def chain(*members: optax.GradientTransformation) -> optax.GradientTransformatio
     checked = tuple(nesting.checked_inner(tx, "Each member of a chain") for tx in members)
     if not checked:
         raise ValueError("A chain needs at least one member, such as cbopt.adam(1e-3).")
-    editors = [i for i, tx in enumerate(checked) if (nest := pipeline.nest_of(tx)) and nest.edits]
+    editors = [i for i, tx in enumerate(checked) if (nest := pipeline.nest_of(tx)) and nest.writers]
     if len(editors) > 1:
         raise ValueError(
             f"Members {editors[0]} and {editors[1]} of this chain both change weights, so the "
@@ -38,4 +38,4 @@ def chain(*members: optax.GradientTransformation) -> optax.GradientTransformatio
     # Unwrapped, so that they are still known for what they are.
     pairs = zip(members, checked[:middle], strict=False)
     before = tuple(given if clipping.only_scales(given) else own for given, own in pairs)
-    return pipeline.around(checked[middle], nesting.Link(before, checked[middle + 1 :]))
+    return pipeline.around(checked[middle], nesting.Chain(before, checked[middle + 1 :]))

@@ -16,35 +16,33 @@ from cbopt._core.storage import widen
 
 Terms = Mapping[str, jax.Array | Adjustment]
 """By path, what a method adds to the loss's gradient, or how it adjusts that gradient."""
-Slopes = Mapping[str, tuple[jax.Array, jax.Array]]
-"""By path, an anchor and the slope from it."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Gradients:
-    """A tree of gradients, and the adjustments that it is owed.
+    """A tree of gradients, and the adjustments that are still to be made.
 
     Attributes:
         params: the parameters.
         tree: the gradients as last written out.
-        owed: the adjustments, by path.
+        pending: the adjustments, by path.
         penalised: the paths at which a method has changed them since a chain last did.
-        seen_at: for each anchor in `owed`, the scale at which its method saw the gradient.
     """
 
     params: PyTree
     tree: PyTree
-    owed: Mapping[str, Adjustment] = dataclasses.field(default_factory=dict)
+    pending: Mapping[str, Adjustment] = dataclasses.field(default_factory=dict)
     penalised: frozenset[str] = frozenset()
-    seen_at: Mapping[str, Scalar | None] = dataclasses.field(default_factory=dict)
 
     def written_out(self) -> PyTree:
-        return stepping.adjusted(self.params, self.tree, self.owed)
+        return stepping.adjusted(self.params, self.tree, self.pending)
 
     def scalings(self) -> dict[str, tuple[jax.Array, Scalar]]:
-        """The gradients that are owed a factor and no more, each with that factor."""
-        leaves, owed = leaves_by_path(self.tree), self.owed.items()
-        return {p: (leaves[p], x.scale) for p, x in owed if x.pull is None and x.scale is not None}
+        """The gradients that wait for a factor and no more, each with that factor."""
+        leaves, pending = leaves_by_path(self.tree), self.pending.items()
+        return {
+            p: (leaves[p], x.scale) for p, x in pending if x.pull is None and x.scale is not None
+        }
 
     def through(
         self, tx: optax.GradientTransformation, state: optax.OptState, extra: Mapping[str, Any]
@@ -57,47 +55,37 @@ class Gradients:
             return type(self)(self.params, tree), state
         weights = leaves_by_path(self.params)
         unclipped = {
-            path: Leaf(jnp.asarray(weights[path]), jnp.asarray(grad), {}, self._owed(path))
+            path: Leaf(jnp.asarray(weights[path]), jnp.asarray(grad), {}, self._pending(path))
             for path, grad in leaves.items()
         }
-        owed = clipping.as_adjustments(tx, unclipped)
-        return dataclasses.replace(self, owed=owed, penalised=frozenset()), state
+        pending = clipping.as_adjustments(tx, unclipped)
+        return dataclasses.replace(self, pending=pending, penalised=frozenset()), state
 
     def plus(self, terms: Terms, weights: Mapping[str, Any], seen: Mapping[str, Any]) -> Self:
         """With a method's terms. `seen` are the gradients that it was shown."""
         if not terms:
             return self
-        leaves, owed, seen_at = leaves_by_path(self.tree), dict(self.owed), dict(self.seen_at)
-        written = {}
+        leaves, pending, written = leaves_by_path(self.tree), dict(self.pending), {}
         for path in (path for path in terms if path in leaves):
-            term, own = terms[path], self._owed(path)
+            term, own = terms[path], self._pending(path)
             if isinstance(term, Adjustment) and self._can_wait(path, term):
-                owed[path] = own if term.scale is None else own.scaled(term.scale)
+                pending[path] = own if term.scale is None else own.scaled(term.scale)
                 if term.anchor is not None:
-                    owed[path] = owed[path]._replace(pull=term.pull, anchor=term.anchor)
-                    seen_at[path] = own.scale
+                    pending[path] = pending[path]._replace(pull=term.pull, anchor=term.anchor)
                 continue
-            if owed.pop(path, None) is not None:
+            if pending.pop(path, None) is not None:
                 leaves[path] = own.written(weights[path], leaves[path])
             grad = jnp.asarray(leaves[path], wider_dtype(weights[path], leaves[path]))
             written[path] = plus(grad, as_term(term, weights[path], seen[path]))
         tree = replace_leaves(self.tree, written)
-        return type(self)(self.params, tree, owed, self.penalised | terms.keys(), seen_at)
+        return type(self)(self.params, tree, pending, self.penalised | terms.keys())
 
-    def slopes(self, reported: Mapping[str, jax.Array]) -> Slopes:
-        """The slopes that the optimizer has reported, as the methods would have found them."""
-        found = {}
-        for path, slope in reported.items():
-            if (anchor := self._owed(path).anchor) is not None:
-                found[path] = anchor, Adjustment(self.seen_at[path]).of(slope, slope)
-        return found
-
-    def _owed(self, path: str) -> Adjustment:
-        return self.owed.get(path, Adjustment())
+    def _pending(self, path: str) -> Adjustment:
+        return self.pending.get(path, Adjustment())
 
     def _can_wait(self, path: str, term: Adjustment) -> bool:
         """A kernel takes one anchor, and a method's scale is for the loss's gradient alone."""
-        has_two_anchors = term.anchor is not None and self._owed(path).anchor is not None
+        has_two_anchors = term.anchor is not None and self._pending(path).anchor is not None
         only_pulls = term.scale is None and term.pull is not None
         return not has_two_anchors and (only_pulls or path not in self.penalised)
 

@@ -1,15 +1,17 @@
 """`Method`: what a cure for loss of plasticity does at each stage of a step."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import jax
 
+from cbopt._core import trees
 from cbopt._core.paths import PyTree
-from cbopt.plasticity.gradients import Slopes, Terms
+from cbopt.plasticity.gradients import Terms
 from cbopt.plasticity.moments.roles import RoleName
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.step import Step, Tensors
+from cbopt.units.declare import Units
 
 
 class Method:
@@ -25,6 +27,8 @@ class Method:
         keywords: the extra arguments that it reads from `step.extra`. They do not reach the
             inner optimizer.
         resets: whether `weights` calls `step.reset`, on single `"entries"` or on whole `"units"`.
+        takes_blocks: whether it is right on the blocks of tensors that `shard_map` has split.
+            `step.shards` sums over whole tensors.
 
     Examples:
         See `cbopt.extend.wrap`.
@@ -34,21 +38,31 @@ class Method:
     roles: ClassVar[Mapping[str, RoleName]] = {}
     keywords: ClassVar[tuple[str, ...]] = ()
     resets: ClassVar[Literal["entries", "units"] | None] = None
-    # Whether it is right on the blocks of tensors that shard_map has split.
-    _handles_blocks: ClassVar[bool] = False
-    _replaces_units: ClassVar[bool] = False
+    takes_blocks: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
         """What error messages call it."""
         return type(self).__name__
 
+    @property
+    def replaces(self) -> Sequence[Mapping[str, Units] | None]:
+        """The units that it rates and replaces, for each network that it may be given."""
+        return ()
+
     def init(self, params: PyTree) -> Any:
         """The method's state, with `inner_state=None`."""
         raise NotImplementedError(f"{self.name} needs an init(params) that returns its state.")
 
-    def gradient(self, step: Step, state: Any) -> tuple[Tensors, Any]:
-        """What to add to the gradients, by path, and the state."""
+    def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
+        """The tensors that `weights` changes, and how: `"move"`, or the `moments` of its resets.
+
+        `init` refuses an optimizer whose state could not follow that.
+        """
+        return trees.selected(None, params).keys(), "typical" if self.resets else "move"
+
+    def gradient(self, step: Step, state: Any) -> tuple[Terms, Any]:
+        """By path, an array to add to the gradient or an `Adjustment` of it; and the state."""
         return {}, state
 
     def penalty(self, weights: Tensors, state: Any) -> jax.Array | float:
@@ -59,6 +73,13 @@ class Method:
         """The optimizer's updates, rescaled before any method changes weights, and the state."""
         return updates, state
 
+    def wakes(self, step: Step, state: Any) -> jax.Array | bool:
+        """False if `weights` would change nothing, unless a method inside it does.
+
+        Methods next to each other that say so share one conditional in a quiet step.
+        """
+        return True
+
     def weights(self, step: Step, state: Any) -> tuple[Step, Any]:
         """The step after `step.move` or `step.reset`, and the state."""
         return step, state
@@ -67,20 +88,7 @@ class Method:
         """The state after another method's reset. `renewed` has a mask for each tensor in it."""
         return state
 
-    def _terms(self, step: Step, state: Any) -> tuple[Terms, Any]:
-        """`gradient`, for a method whose terms a kernel can take in."""
-        return self.gradient(step, state)
 
-    def _after_step(self, step: Step, state: Any, slopes: Slopes) -> Any:
-        """The state once the optimizer has run. `step` is the one that `_terms` got."""
-        return state
-
-    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
-        """The tensors that it will change, and how, so that `init` can refuse what cannot work."""
-        return (), "move"
-
-    def _group_names(self) -> Collection[str]:
-        return ()
-
-    def _overrides(self, stage: str) -> bool:
-        return getattr(type(self), stage) is not getattr(Method, stage)
+def overrides(method: object, stage: str) -> bool:
+    """Whether it is a method with a stage of this name of its own."""
+    return isinstance(method, Method) and getattr(type(method), stage) is not getattr(Method, stage)

@@ -9,33 +9,32 @@ import optax
 
 from cbopt._core.paths import PyTree, leaf_paths
 from cbopt.plasticity.gradients import Gradients
-from cbopt.plasticity.method import Method
+from cbopt.plasticity.method import Method, overrides
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.moments.roles import register_state
-from cbopt.plasticity.rehearsal import Rehearsal
 
 Members = tuple[optax.GradientTransformationExtraArgs, ...]
-LinkState = tuple[tuple[optax.OptState, ...], tuple[optax.OptState, ...]]
+ChainState = tuple[tuple[optax.OptState, ...], tuple[optax.OptState, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Link:
+class Chain:
     """The members of a `cbopt.chain` that stand before and after the rest of the nest."""
 
     before: Members
     after: Members
 
     def enter(
-        self, grads: Gradients, state: LinkState, extra: Mapping[str, Any]
-    ) -> tuple[Gradients, LinkState]:
+        self, grads: Gradients, state: ChainState, extra: Mapping[str, Any]
+    ) -> tuple[Gradients, ChainState]:
         before = list(state[0])
         for index, member in enumerate(self.before):
             grads, before[index] = grads.through(member, before[index], extra)
         return grads, (tuple(before), state[1])
 
     def leave(
-        self, updates: PyTree, state: LinkState, params: PyTree, extra: Mapping[str, Any]
-    ) -> tuple[PyTree, LinkState]:
+        self, updates: PyTree, state: ChainState, params: PyTree, extra: Mapping[str, Any]
+    ) -> tuple[PyTree, ChainState]:
         updates, after = _chained(self.after).update(updates, state[1], params, **extra)
         return updates, (state[0], after)
 
@@ -46,7 +45,7 @@ def _chained(members: Members) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(lambda _: (), lambda x, *_, **extra: (x, ()))
 
 
-Stage = Method | Link
+Stage = Method | Chain
 _method_of: dict[type, type[Method]] = {}
 
 
@@ -80,36 +79,29 @@ def is_method_state(state_type: type | None) -> bool:
 
 
 def follower(stage: Stage) -> Follower:
-    if isinstance(stage, Link):
+    if isinstance(stage, Chain):
         return Follower(optax.chain(_chained(stage.before), _chained(stage.after)))
     # All of a method's fields have a role, so nothing ever runs this update.
-    follow = stage.follow if stage._overrides("follow") else None
+    follow = stage.follow if overrides(stage, "follow") else None
     return Follower(optax.GradientTransformation(stage.init, None), True, follow)
 
 
 def without_methods(
     stages: Sequence[Stage], optimizer: optax.GradientTransformation
 ) -> optax.GradientTransformation:
-    for link in reversed([stage for stage in stages if isinstance(stage, Link)]):
-        optimizer = optax.chain(*link.before, optimizer, *link.after)
+    for chain in reversed([stage for stage in stages if isinstance(stage, Chain)]):
+        optimizer = optax.chain(*chain.before, optimizer, *chain.after)
     return optimizer
 
 
 def rescales(stage: Stage) -> bool:
     """Whether the stage acts on the optimizer's updates."""
-    return bool(stage.after) if isinstance(stage, Link) else stage._overrides("updates")
-
-
-def is_cast(method: Method, rehearsal: Rehearsal | None) -> bool:
-    """Whether the method may change weights in this step."""
-    if rehearsal is None or not method._overrides("weights"):
-        return rehearsal is None
-    return rehearsal.scene == ("replace" if method._replaces_units else "everything")
+    return bool(stage.after) if isinstance(stage, Chain) else overrides(stage, "updates")
 
 
 def outline(stage: Stage, placeholder: PyTree) -> Any:
     """A state with `placeholder` in each field that mirrors the parameters."""
-    if isinstance(stage, Link):
+    if isinstance(stage, Chain):
         return follower(stage).tx.init(placeholder)
     mirrors = {field for field, role in stage.roles.items() if role not in ("shared", "history")}
     return stage.state_type(*(placeholder if f in mirrors else 0 for f in stage.state_type._fields))
@@ -119,7 +111,7 @@ def split(stages: Sequence[Stage], state: Any) -> list[Any]:
     """Each stage's own state, and then the optimizer's."""
     states: list[Any] = []
     for stage in stages:
-        if isinstance(stage, Link):
+        if isinstance(stage, Chain):
             middle, members = len(stage.before), len(stage.before) + 1 + len(stage.after)
             if not isinstance(state, tuple | list) or len(state) != members:
                 raise ValueError(
@@ -143,24 +135,24 @@ def split(stages: Sequence[Stage], state: Any) -> list[Any]:
 def join(stages: Sequence[Stage], states: Sequence[Any]) -> optax.OptState:
     state = states[-1]
     for stage, own in zip(reversed(stages), reversed(states[:-1]), strict=True):
-        is_link = isinstance(stage, Link)
-        state = (*own[0], state, *own[1]) if is_link else own._replace(inner_state=state)
+        is_chain = isinstance(stage, Chain)
+        state = (*own[0], state, *own[1]) if is_chain else own._replace(inner_state=state)
     return state
 
 
 def hidden_methods(states: Sequence[Any]) -> list[type[Method]]:
     """The methods inside wrappers that are not cbopt's, from the states that `split` gives."""
     own = [state for state in states if type(state) in _method_of and state.inner_state is None]
-    return _methods_in([state for state in states if not any(state is x for x in own)])
+    return methods_in([state for state in states if not any(state is x for x in own)])
 
 
-def _methods_in(tree: PyTree) -> list[type[Method]]:
+def methods_in(tree: PyTree) -> list[type[Method]]:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: type(node) in _method_of)
     return [
         method
         for node in nodes
         if type(node) in _method_of
-        for method in (_method_of[type(node)], *_methods_in(node.inner_state))
+        for method in (_method_of[type(node)], *methods_in(node.inner_state))
     ]
 
 
@@ -170,19 +162,19 @@ def check_hidden(
     """Raises if a method that the nest cannot see changes weights in a way that it must see."""
 
     def editors(tree: PyTree) -> list[type[Method]]:
-        return [method for method in _methods_in(tree) if method.weights is not Method.weights]
+        return [method for method in methods_in(tree) if method.weights is not Method.weights]
 
     inside = editors(states[-1])
     for stage, owner, state in zip(stages, followers, states, strict=False):
-        is_link = isinstance(stage, Link)
-        if (is_link and editors(state)) or (inside and rescales(stage)):
+        is_chain = isinstance(stage, Chain)
+        if (is_chain and editors(state)) or (inside and rescales(stage)):
             raise ValueError(
                 "A method that changes weights is inside a wrapper that is not cbopt's, such as "
                 "optax.chain or optax.MultiSteps, and what comes after it would rescale those "
                 "changes. Move that wrapper to the outside, or inside the method."
             )
         resets = {method.resets for method in inside} - {None}
-        keeps_ages = isinstance(stage, Method) and stage._replaces_units and "units" in resets
+        keeps_ages = isinstance(stage, Method) and stage.replaces and "units" in resets
         if keeps_ages or (resets and owner.slots(state, params, leaf_paths(params), "typical")):
             name = stage.name if isinstance(stage, Method) else "The chain's first members"
             raise ValueError(

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cbopt._core.meshes import may_shard_unseen
 from cbopt._core.paths import PyTree
@@ -47,7 +48,15 @@ def is_small(tensor: jax.Array, shard: Shard) -> bool:
 
 def stack(trees: Sequence[PyTree]) -> PyTree:
     """One tree with a new leading axis. A single tree stays as it is."""
-    return trees[0] if len(trees) == 1 else jax.tree.map(lambda *x: jnp.stack(x), *trees)
+    return trees[0] if len(trees) == 1 else jax.tree.map(_stacked, *trees)
+
+
+def _stacked(*leaves: Any) -> Any:
+    if all(isinstance(leaf, np.generic) for leaf in leaves):
+        return np.stack(leaves)
+    if all(leaf is leaves[0] for leaf in leaves):
+        return jax.lax.broadcast(leaves[0], (len(leaves),))
+    return jnp.stack(leaves)
 
 
 def indices(count: int) -> list[jax.Array]:
@@ -58,17 +67,10 @@ def indices(count: int) -> list[jax.Array]:
     return [jnp.uint32(index) for index in range(count)]
 
 
-def unstack(tree: PyTree, at: Sequence[jax.Array | int]) -> list[PyTree]:
-    if len(at) == 1:
-        return [tree]
+def unstack(tree: PyTree, at: Sequence[jax.Array]) -> list[PyTree]:
     return [_member(tree, index) for index in at]
 
 
 @jax.jit
 def _member(tree: PyTree, index: jax.Array) -> PyTree:
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
-
-
-def over(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """`fn` for the stacks of `count` trees."""
-    return fn if count == 1 else jax.vmap(fn)

@@ -33,12 +33,14 @@ def used(state, seed=0):
     """A state like this one in which no two arrays are alike."""
     rng = np.random.default_rng(seed)
 
-    def filled(x):
+    def filled(path, x):
+        if ".layout" in jax.tree_util.keystr(path):
+            return x
         if jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key):
             return jax.random.key(7)
         return rng.uniform(1, 99, np.shape(x)).astype(jnp.result_type(x))
 
-    return jax.tree.map(filled, state)
+    return jax.tree.map_with_path(filled, state)
 
 
 def through_orbax(tree, folder):
@@ -98,7 +100,7 @@ def test_a_change_of_method_keeps_ages_and_moments_and_says_what_starts_afresh(c
         cbopt.redo(ADAM, UNITS, key=KEY, utility="gradient"),
     )
     state = cbopt.adopt_state(tx, PARAMS, saved)
-    chex.assert_trees_all_equal(state._replace(groups=None), saved._replace(groups=None))
+    chex.assert_trees_all_equal(state._replace(stacks=None), saved._replace(stacks=None))
     np.testing.assert_array_equal(state.groups["h0"].age, saved.groups["h0"].age)
     assert not state.groups["h0"].signals["mass"].any() and "groups/h0/signals" in caplog.text
 

@@ -20,6 +20,7 @@ import pytest
 
 import cbopt
 from cbopt._core.paths import leaves_by_path
+from cbopt.adoption.packing import unpacked
 from cbopt.adoption.releases import LAYOUTS
 from tests.checkpoints import recurrent
 from tests.checkpoints.runs import ADAM, RUNS, UNITS, params_of, stepper
@@ -69,7 +70,7 @@ def test_every_way_of_saving_gives_the_whole_state_or_fails(name, tx):
     run, (pickled, packed, leaves) = by_orbax()[name], by_others()[name]
     target, state = tx.init(params_of(name)), cbopt.adopt_state(tx, run["params"], run["state"])
     chex.assert_trees_all_equal_shapes_and_dtypes(state, target)
-    saved, found = leaves_by_path(run["state"]), leaves_by_path(state)
+    saved, found = leaves_by_path(run["state"]), leaves_by_path(unpacked(state))
     gone = {name for x in LAYOUTS for name in x.fields if name not in x.state_type._fields}
     assert {path.rpartition("/")[2] for path in saved.keys() - found.keys()} <= gone
     chex.assert_trees_all_equal(*({p: x[p] for p in saved if p in found} for x in (found, saved)))

@@ -83,8 +83,12 @@ def assert_like_one_device(result, name):
 
 
 def assert_no_matrix_is_gathered(program):
+    """Only numbers for each unit may be: those of one group, or the state's stack of all."""
+    stack = (len(UNITS), 16)
+    assert all(x.shape != stack for x in PARAMS.values())
     for dims in re.findall(r"= \(?\w+\[([\d,]+)\]\S* all-(?:gather|to-all)", program):
-        assert np.prod([int(n) for n in dims.split(",")]) <= 16
+        shape = tuple(map(int, dims.split(",")))
+        assert np.prod(shape) <= 16 or shape == stack
 
 
 @functools.cache

@@ -46,11 +46,11 @@ def _primed(name, state):
 
     def with_signals(state, **values):
         def changed(group):
-            first_half = jnp.arange(group.age.size) < group.age.size // 2
+            first_half = jnp.indices(group.age.shape)[-1] < group.age.shape[-1] // 2
             new = {k: jnp.where(first_half, *x).astype(jnp.float32) for k, x in values.items()}
             return group._replace(signals=group.signals | new)
 
-        return state._replace(groups={k: changed(group) for k, group in state.groups.items()})
+        return state._replace(stacks={k: changed(group) for k, group in state.stacks.items()})
 
     if name == "snr":
         return with_signals(state, silence=(1e3, 0), examples=(1e6, 0))

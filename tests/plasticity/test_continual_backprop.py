@@ -152,12 +152,12 @@ def test_counters_at_their_limit_still_behave():
     tx = eager(optax.adam(0.01), UNITS, replace_every=2, sample_every=3, maturity_steps=1)
     state = tx.init(PARAMS)
     full = lambda x: jnp.full_like(x, INT32_MAX - 1)  # noqa: E731
-    groups = {
+    stacks = {
         name: g._replace(age=full(g.age), replacements=full(g.replacements))
-        for name, g in state.groups.items()
+        for name, g in state.stacks.items()
     }
     params, end, masks = train(
-        tx, PARAMS, 12, state._replace(count=full(state.count), groups=groups)
+        tx, PARAMS, 12, state._replace(count=full(state.count), stacks=stacks)
     )
     assert masks["h0"].sum(1).tolist() == [0, 1] * 6
     report = cbopt.report(end)["h0"]

@@ -84,9 +84,10 @@ def test_another_optimizers_checkpoint_is_refused(saved, target, message, tmp_pa
 def test_paths_with_dots_stay_apart_in_a_checkpoint():
     params = {"a.b": jnp.ones((2, 3)), "c": jnp.ones((3, 1)), "a": {"d": jnp.full(3, 2.0)}}
     units = {"h": Units([Axis("a.b", 1)], [Axis("c", 0)], [Axis("a/d", 0)])}
-    state = eager(optax.sgd(0.1), units).init(params)
-    assert not any("." in key for key in state.fresh)
-    chex.assert_trees_all_equal(contract.round_trip(state), state)
+    for fresh in (None, params):
+        state = eager(optax.sgd(0.1), units, fresh=fresh).init(params)
+        assert not any("." in key for key in (*state.layout, *state.fresh))
+        chex.assert_trees_all_equal(contract.round_trip(state), state)
 
 
 def test_report_names_several_states_by_their_paths():

@@ -99,5 +99,5 @@ def test_at_trace_time(changes, message):
 
 
 def test_report_of_a_plain_optimizer():
-    with pytest.raises(ValueError, match="holds no state of continual_backprop"):
+    with pytest.raises(ValueError, match="holds no state of plastic, continual_backprop"):
         cbopt.report(SGD.init(PARAMS))

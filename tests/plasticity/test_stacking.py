@@ -85,7 +85,7 @@ def test_stacks_and_slices_give_what_masks_on_single_tensors_give(name, route, m
     with monkeypatch.context() as all_large:
         all_large.setattr(stacking, "MOST_ENTRIES", 0)
         sliced = trained(name, route)
-    monkeypatch.setattr(stacking, "sorts", lambda items, _: [[item] for item in items])
+    monkeypatch.setattr(stacking, "is_whole", lambda *_: False)
     single = trained(name, route)
     assert_close(stacked, single)
     assert_close(sliced, single)
@@ -117,7 +117,7 @@ CLIP = optax.clip_by_global_norm(1.0)
         (lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), 0, 3),
         (lambda units: eager(ADAM, units, sample_every=8), 1, 0),
         (lambda _: cbopt.plastic(ADAM, key=KEY), 1, 6),
-        (lambda units: cbopt.plastic(ADAM, units, key=KEY), 3, 2),  # of the output layer alone
+        (lambda units: cbopt.plastic(ADAM, units, key=KEY), 1, 2),  # of the output layer alone
     ],
 )
 def test_what_a_quiet_step_runs_on_a_gpu(build, conditionals, sums, monkeypatch):

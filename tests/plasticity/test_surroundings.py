@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import cbopt
+from cbopt.adoption.packing import unpacked
 from tests.plasticity.methods import METHODS
 from tests.plasticity.networks import KEY, ROUTES, eager, mlp, resets, stepper
 
@@ -96,7 +97,7 @@ def test_micro_batches_that_cannot_be_summed_are_refused():
     earlier = tx.init(PARAMS)._replace(inner_opt_state=REDO.init(PARAMS))
     with pytest.raises(ValueError, match="adopt_state"):
         jax.eval_shape(tx.update, PARAMS, earlier, PARAMS, **given)
-    for saved in (earlier, jax.tree.leaves(earlier)):
+    for saved in (earlier, jax.tree.leaves(unpacked(earlier))):  # the second as 0.2 saved it
         chex.assert_trees_all_equal(cbopt.adopt_state(tx, PARAMS, saved), tx.init(PARAMS))
     hidden = optax.MultiSteps(REDO._replace(update=jax.jit(REDO.update)), 2)
     with pytest.raises(ValueError, match="last micro-batch alone"):

@@ -88,13 +88,13 @@ class _ClipWeights(Method):
 
     name = "clip_weights"
     state_type = ClipWeightsState
-    _handles_blocks = True
+    takes_blocks = True
 
     def init(self, params: PyTree) -> ClipWeightsState:
         return ClipWeightsState(None)
 
     def weights(self, step: Step, state: ClipWeightsState) -> tuple[Step, ClipWeightsState]:
-        shapes = {p: step.shards[p].whole_shape for p, x in step.old.items() if is_trainable(x)}
+        shapes = {p: x.shape for p, x in step.shapes.items() if is_trainable(step.old[p])}
         clipped = {}
         for path, fan in self._fans(step.editable(self.mask), shapes, step.params).items():
             weight = step.weight(path)
@@ -102,7 +102,7 @@ class _ClipWeights(Method):
             clipped[path] = jnp.clip(weight, -bound, bound)
         return step.move(clipped), state
 
-    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
+    def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
         shapes = {
             path: jnp.shape(x) for path, x in leaves_by_path(params).items() if is_trainable(x)
         }
@@ -112,7 +112,7 @@ class _ClipWeights(Method):
                 "clip_weights found no weight matrix to clip, and leaves embeddings alone. Check "
                 "mask and matrices, or name the tensors in fan_in."
             )
-        return fans.keys() - frozen, "move"
+        return fans.keys(), "move"
 
     def _fans(self, paths: Collection[str], shapes: Shapes, params: PyTree) -> dict[str, int]:
         """The fan-in of each weight among `paths`, and for a bias that of its weight."""

@@ -12,21 +12,22 @@ from jax.typing import ArrayLike
 from cbopt._core.paths import PyTree
 from cbopt._core.storage import widen
 from cbopt._core.validation import DECAY, POSITIVE, check, check_count, check_flag, real
-from cbopt.plasticity import rehearsal
+from cbopt.plasticity.check.trial import tried_units
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.replacement import Groups, Rated, Replacement, UnitResetState
+from cbopt.plasticity.replacement import measuring, utilities
+from cbopt.plasticity.replacement.budgets import LeastUseful, Rates, check_rates
+from cbopt.plasticity.replacement.method import Groups, Rated, Replacement
+from cbopt.plasticity.replacement.records import GroupState
+from cbopt.plasticity.replacement.replicas import AxisName
+from cbopt.plasticity.replacement.state import ReplacementState
+from cbopt.plasticity.replacement.tracking import Tracker
+from cbopt.plasticity.replacement.typical import relative
 from cbopt.plasticity.reset import fresh as fresh_weights
 from cbopt.plasticity.reset import noise
-from cbopt.plasticity.selection import measuring, utilities
-from cbopt.plasticity.selection.binding import Networks, candidates
-from cbopt.plasticity.selection.budgets import LeastUseful, Rates, check_rates
-from cbopt.plasticity.selection.records import GroupState
-from cbopt.plasticity.selection.replicas import AxisName
-from cbopt.plasticity.selection.tracking import Tracker
-from cbopt.plasticity.selection.typical import relative
 from cbopt.plasticity.spans import entry_mask
 from cbopt.plasticity.step import Step
+from cbopt.units.binding import Networks, candidates
 from cbopt.units.layout import Group
 
 
@@ -170,29 +171,35 @@ class _SoftResets(Replacement):
 
     resets = None
 
-    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
-        return super()._outlook(params, frozen)[0], "move"
+    def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
+        return super().changes(params)[0], "move"
 
     def _replace(
-        self, step: Step, state: UnitResetState, groups: Groups, rated: Rated
-    ) -> tuple[Step, UnitResetState]:
-        if rehearsal.current():
-            return super()._replace(step, state, groups, rated)
-        state = state._replace(groups=state.groups | rated.by_name(rated.records))
-        due = rated.by_name(rated.due)
+        self, step: Step, state: ReplacementState, groups: Groups, rated: Rated
+    ) -> tuple[Step, ReplacementState]:
+        state = state._replace(stacks=rated.packed(rated.records, state.stacks))
+        due = {
+            group.name: flags[index] if len(cohort.members) > 1 else flags
+            for cohort, flags in zip(rated.cohorts, rated.due, strict=True)
+            for index, group in enumerate(cohort.members)
+        }
 
         def blend(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
+            records, sources = state.groups, state.sources()
             next_seed, *seeds = noise.split(seed, 1 + len(groups))
             moved: dict[str, jax.Array] = {}
             for (name, group), group_seed in zip(groups.items(), seeds, strict=True):
-                share = jnp.where(due[name], self._share(step, state, group, group_seed), 0)
+                share = self._share(step, records[name], state.count - 1, group, group_seed)
+                share = jnp.where(due[name], share, 0)
+                if step.forced:
+                    share = jnp.where(tried_units(group), 0.5, 0 * share)
                 spans = group.incoming + group.outgoing
                 for span, span_seed in zip(spans, noise.split(group_seed, len(spans)), strict=True):
                     shard = step.shards[span.path]
                     weight = moved.get(span.path, widen(step.weight(span.path)))
                     target = jnp.zeros_like(weight)
                     if span in group.incoming:
-                        source = state.fresh.get(fresh_weights.state_key(span.path))
+                        source = sources.get(fresh_weights.state_key(span.path))
                         drawn = fresh_weights.draw(span, True, source, span_seed, weight, shard)
                         target += drawn.astype(weight.dtype)
                     shares = entry_mask(span, share.astype(weight.dtype), shard)
@@ -202,12 +209,13 @@ class _SoftResets(Replacement):
         step, seed = step.when(functools.reduce(jnp.logical_or, due.values()), blend, state.seed)
         return step, state._replace(seed=seed)
 
-    def _share(self, step: Step, state: UnitResetState, group: Group, seed: jax.Array) -> jax.Array:
-        record = state.groups[group.name]
+    def _share(
+        self, step: Step, record: GroupState, count: jax.Array, group: Group, seed: jax.Array
+    ) -> jax.Array:
         signals = self.rater.refresh(record.signals, measuring.of_step(group, step, seed))
         score, known = relative(self.rater.utility_of(signals), self.rater.is_known(signals))
         if not self.rater.needs_activations:  # A group with no gradient at all is out of use.
             known &= (score != 0).any(-1, keepdims=True)
-        most = jnp.minimum(self.chooser.rate_at(group, state.count) * self.replace_every, 1)
+        most = jnp.minimum(self.chooser.rate_at(group, count) * self.replace_every, 1)
         share = most * jnp.minimum(1, 2 * jax.nn.sigmoid(self.sharpness * (1 - score)))
         return jnp.where(known & self.chooser.mature(record), share, 0)

@@ -70,13 +70,13 @@ class _L2Init(Method):
     name = "l2_init"
     state_type = L2InitState
     roles: ClassVar = {"anchor": "anchor"}
-    _handles_blocks = True
+    takes_blocks = True
 
     def init(self, params: PyTree) -> L2InitState:
         copies = {path: jnp.copy(x) for path, x in trees.selected(self.mask, params).items()}
         return L2InitState(trees.mirror(params, copies), None)
 
-    def _terms(self, step: Step, state: L2InitState) -> tuple[Terms, L2InitState]:
+    def gradient(self, step: Step, state: L2InitState) -> tuple[Terms, L2InitState]:
         anchors = leaves_by_path(state.anchor).items()
         return {p: Adjustment(None, self.strength, x) for p, x in anchors if p in step.grads}, state
 

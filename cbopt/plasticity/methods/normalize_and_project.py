@@ -14,8 +14,8 @@ from cbopt._core.paths import PyTree
 from cbopt._core.storage import widen
 from cbopt._core.trees import Mask, selected
 from cbopt._core.validation import check_count
-from cbopt.plasticity.layers import matrices_among
 from cbopt.plasticity.method import Method
+from cbopt.plasticity.methods.matrices import matrices_among
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset.fresh import state_key
@@ -118,8 +118,8 @@ class _Project(Method):
         found = matrices_among(self.name, self.matrices, params, self.mask)
         return {path: matrix for path, matrix in found.items() if matrix.role == "hidden"}
 
-    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
-        return self._hidden(params).keys() - frozen, "move"
+    def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
+        return self._hidden(params).keys(), "move"
 
 
 def _norm(weight: jax.Array, matrix: Matrix) -> jax.Array:

@@ -9,10 +9,10 @@ from cbopt._core.trees import Mask
 from cbopt.plasticity.methods.rewind import Active, Rewind
 from cbopt.plasticity.need import dead_units
 from cbopt.plasticity.pipeline import wrap
+from cbopt.plasticity.replacement.records import Chooser
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.reset.fresh import Initial
-from cbopt.plasticity.selection.binding import Networks, candidates
-from cbopt.plasticity.selection.records import Chooser
+from cbopt.units.binding import Networks, candidates
 
 
 def plastic(

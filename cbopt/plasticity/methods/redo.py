@@ -12,14 +12,14 @@ from cbopt._core.paths import PyTree
 from cbopt._core.validation import DECAY, check, check_flag, real
 from cbopt.plasticity.moments.slots import Moments
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.replacement import Replacement
+from cbopt.plasticity.replacement import utilities
+from cbopt.plasticity.replacement.method import Replacement
+from cbopt.plasticity.replacement.records import Chooser, GroupState
+from cbopt.plasticity.replacement.replicas import AxisName
+from cbopt.plasticity.replacement.tracking import Tracker
+from cbopt.plasticity.replacement.typical import relative
 from cbopt.plasticity.reset.fresh import Initial
-from cbopt.plasticity.selection import utilities
-from cbopt.plasticity.selection.binding import Networks, candidates
-from cbopt.plasticity.selection.records import Chooser, GroupState
-from cbopt.plasticity.selection.replicas import AxisName
-from cbopt.plasticity.selection.tracking import Tracker
-from cbopt.plasticity.selection.typical import relative
+from cbopt.units.binding import Networks, candidates
 from cbopt.units.layout import Group
 
 

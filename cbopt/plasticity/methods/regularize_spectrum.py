@@ -15,8 +15,8 @@ from cbopt._core.storage import scaled, widen
 from cbopt._core.tree_reading import Shown, read_tree
 from cbopt._core.trees import Mask, selected
 from cbopt._core.validation import NONNEGATIVE, check, check_static_int, real
-from cbopt.plasticity.layers import matrices_among, stack_of
 from cbopt.plasticity.method import Method
+from cbopt.plasticity.methods.matrices import matrices_among, stack_of
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.reset.fresh import state_key

@@ -22,13 +22,11 @@ from cbopt._core.validation import (
     is_traced,
     real,
 )
-from cbopt.plasticity import rehearsal
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset import fresh as fresh_weights
 from cbopt.plasticity.reset import noise
-from cbopt.plasticity.reset.rewriting import Reset
 from cbopt.plasticity.step import Step
 
 
@@ -143,10 +141,10 @@ class _ResetLayers(Method):
         return ResetLayersState(count, phase, has_reset, noise.seed_from(self.key), sources, None)
 
     def weights(self, step: Step, state: ResetLayersState) -> tuple[Step, ResetLayersState]:
-        unscheduled = state.phase, rehearsal.current() is not None
-        phase, due = step.tick(state.phase, self.every) if self.every else unscheduled
+        phase, due = step.tick(state.phase, self.every) if self.every else (state.phase, False)
         due = functools.reduce(jnp.logical_or, (state.count == n - 1 for n in self.at), due)
-        paths = [path for path in self._chosen(step.params) if path in step.weights]
+        chosen = self._chosen(step.params)
+        paths = [path for path in step.editable() if path in chosen]
 
         def reset(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
             next_seed, model_seed, *seeds = noise.split(seed, 2 + len(paths))
@@ -154,12 +152,9 @@ class _ResetLayers(Method):
             drawn, resets = leaves_by_path(model), {}
             for path, path_seed in zip(paths, seeds, strict=True):
                 source = drawn.get(path, state.fresh[fresh_weights.state_key(path)])
-                everything = jnp.ones((1,) * step.old[path].ndim, bool)
-                resets[path] = [
-                    Reset.of(everything, functools.partial(self._blend, source, path_seed))
-                ]
+                resets[path] = True, self._blend(source, path_seed, step.weight(path))
             is_whole = not is_traced(self.keep) and self.keep == 0
-            return step.rewrite(resets, self.moments, None if is_whole else self.keep), next_seed
+            return step.reset(resets, self.moments, None if is_whole else self.keep), next_seed
 
         step, seed = step.when(due, reset, state.seed)
         count = optax.safe_increment(state.count)
@@ -177,5 +172,5 @@ class _ResetLayers(Method):
         leaves = leaves_by_path(params).items()
         return trees.trainable({p: x for p, x in leaves if patterns.matches(self.layers, p)})
 
-    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
-        return self._chosen(params).keys() - frozen, self.moments
+    def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
+        return self._chosen(params).keys(), self.moments

@@ -15,7 +15,6 @@ from cbopt._core.leaves import Adjustment
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.storage import scaled, widen
 from cbopt._core.validation import FRACTION, INT32_MAX, NONNEGATIVE, check, real
-from cbopt.plasticity import rehearsal
 from cbopt.plasticity.gradients import Terms
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.methods.consolidate import protected
@@ -156,7 +155,7 @@ class Rewind(Method):
     name = "rewind"
     state_type = RewindState
     roles: ClassVar = {"anchor": "anchor"}
-    _handles_blocks = True
+    takes_blocks = True
 
     def __post_init__(self) -> None:
         if not callable(self.active):
@@ -176,7 +175,7 @@ class Rewind(Method):
         records = vary_like((count, no_evidence(), actions), params)
         return RewindState(trees.mirror(params, copies), *records, None)  # type: ignore[call-arg]
 
-    def _terms(self, step: Step, state: RewindState) -> tuple[Terms, RewindState]:
+    def gradient(self, step: Step, state: RewindState) -> tuple[Terms, RewindState]:
         anchors = leaves_by_path(state.anchor)
         watched = self._outputs(step, anchors) or anchors.keys()
         sums = (_slope(step, p, anchors[p]) for p in sorted(watched) if p in step.grads)
@@ -187,27 +186,34 @@ class Rewind(Method):
             active=vary_like(self._is_active(state.count), old.active),
             alarm_steps=jnp.where(is_alarm, optax.safe_increment(old.alarm_steps), old.alarm_steps),
             damping=jax.lax.rsqrt(jnp.where(is_alarm, evidence.score[0], 1)),
+            pull=jnp.zeros_like(old.pull),
+            since_pull=optax.safe_increment(old.since_pull),
+            since_collapse=optax.safe_increment(old.since_collapse),
+            echo=old.echo * (1 - 1 / _RECENT),
+            owed=old.owed + old.echo,
         )
         damped = Adjustment(jnp.where(actions.active, actions.damping, 1))
         terms = {path: damped for path in anchors if path in step.grads}
         count = optax.safe_increment(state.count)
         return terms, state._replace(count=count, evidence=evidence, actions=actions)
 
+    def wakes(self, step: Step, state: RewindState) -> jax.Array:
+        return (self._asked(state) > 0) | (state.actions.owed >= _LEAST_PULL)
+
     def weights(self, step: Step, state: RewindState) -> tuple[Step, RewindState]:
-        anchors, is_rehearsal = leaves_by_path(state.anchor), bool(rehearsal.current())
+        anchors, asked = leaves_by_path(state.anchor), self._asked(state)
         outputs = self._outputs(step, anchors)
-        asked = scaled(self.rate, jnp.clip(state.evidence.strength - self.threshold, 0, 1))
 
         def pull(step: Step, old: Actions) -> tuple[Step, Actions]:
             growth = _growth(step, {p: x for p, x in anchors.items() if p not in outputs})
             is_ill = (growth > _ILL) | (old.since_collapse < _RECENT)
             allowed = jnp.stack([is_ill & bool(outputs), growth > _OVERGROWN])
             shares = jnp.where(allowed, jnp.minimum(asked + old.owed, 1), 0)
-            made = jnp.full_like(shares, 0.5) if is_rehearsal else jnp.where(old.active, shares, 0)
+            made = jnp.full_like(shares, 0.5) if step.forced else jnp.where(old.active, shares, 0)
             goals = {path: protected(step.states, path, x) for path, x in anchors.items()}
             moved = {
                 path: _back(step, path, goals[path], made[0 if path in outputs else 1])
-                for path in step.weights
+                for path in step.editable()
                 if path in anchors
             }
             has_pulled = (asked > 0) & is_ill
@@ -220,30 +226,20 @@ class Rewind(Method):
                 owed=jnp.zeros_like(old.owed),
             )
 
-        old = state.actions
-        actions = old._replace(
-            pull=jnp.zeros_like(old.pull),
-            since_pull=optax.safe_increment(old.since_pull),
-            since_collapse=optax.safe_increment(old.since_collapse),
-            echo=old.echo * (1 - 1 / _RECENT),
-            owed=old.owed + old.echo,
-        )
-        due = is_rehearsal or (asked > 0) | (actions.owed >= _LEAST_PULL)
-        step, actions = step.when(due, pull, actions)
+        step, actions = step.when(self.wakes(step, state), pull, state.actions)
         return step, state._replace(actions=actions)
 
-    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
-        return trees.selected(self.mask, params).keys() - frozen, "move"
+    def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
+        return trees.selected(self.mask, params).keys(), "move"
+
+    def _asked(self, state: RewindState) -> jax.Array:
+        return scaled(self.rate, jnp.clip(state.evidence.strength - self.threshold, 0, 1))
 
     def _is_active(self, count: jax.Array) -> jax.Array:
         return _as_flag(self.active(count) if callable(self.active) else self.active)
 
     def _outputs(self, step: Step, anchors: Tensors) -> set[str]:
-        whole = {
-            path: jax.ShapeDtypeStruct(step.shards[path].whole_shape, jnp.result_type(leaf))
-            for path, leaf in step.old.items()
-            if trees.is_trainable(leaf)
-        }
+        whole = {p: x for p, x in step.shapes.items() if trees.is_trainable(step.old[p])}
         return output_paths(replace_leaves(step.params, whole), self.networks) & anchors.keys()
 
 

@@ -25,9 +25,8 @@ from cbopt._core.validation import (
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.reset import fresh, noise
-from cbopt.plasticity.selection import idle
-from cbopt.plasticity.selection.typical import ceiling
+from cbopt.plasticity.replacement.typical import ceiling
+from cbopt.plasticity.reset import fresh, idle, noise
 from cbopt.plasticity.step import Step, Tensors
 
 
@@ -183,8 +182,8 @@ class _SelectiveReinit(Method):
         rank = jnp.argsort(order).reshape(score.shape)
         return rated & (rank.astype(jnp.float32) < count) & jnp.isfinite(score).all()
 
-    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
-        return selected(self.mask, params).keys() - frozen, self.moments
+    def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
+        return selected(self.mask, params).keys(), self.moments
 
 
 def _raised(peak: jax.Array, grad: jax.Array) -> jax.Array:

@@ -83,7 +83,7 @@ class _ShrinkAndPerturb(Method):
 
     name = "shrink_and_perturb"
     state_type = ShrinkAndPerturbState
-    _handles_blocks = True
+    takes_blocks = True
 
     def init(self, params: PyTree) -> ShrinkAndPerturbState:
         return ShrinkAndPerturbState(jnp.zeros((), jnp.int32), noise.seed_from(self.key), None)
@@ -106,5 +106,5 @@ class _ShrinkAndPerturb(Method):
         step, seed = step.when(due, perturb, state.seed)
         return step, state._replace(phase=phase, seed=seed)
 
-    def _outlook(self, params: PyTree, frozen: frozenset[str]) -> tuple[Collection[str], Change]:
-        return selected(self.mask, params).keys() - frozen, "move"
+    def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
+        return selected(self.mask, params).keys(), "move"

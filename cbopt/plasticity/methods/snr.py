@@ -11,11 +11,11 @@ from cbopt._core.paths import PyTree
 from cbopt._core.validation import DECAY, check, real
 from cbopt.plasticity.moments.slots import Moments
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.replacement import Replacement
+from cbopt.plasticity.replacement.method import Replacement
+from cbopt.plasticity.replacement.records import Chooser, GroupState, Measure, Signals
+from cbopt.plasticity.replacement.replicas import AxisName
 from cbopt.plasticity.reset.fresh import Initial
-from cbopt.plasticity.selection.binding import Networks, candidates
-from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Signals
-from cbopt.plasticity.selection.replicas import AxisName
+from cbopt.units.binding import Networks, candidates
 from cbopt.units.layout import Group
 from cbopt.units.stats import ActivationStats
 

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core import trees
-from cbopt.plasticity.methods.rewind import Actions, RewindState
-from cbopt.plasticity.replacement import Replacement, UnitResetState
-from cbopt.plasticity.selection.records import Chooser, GroupState, Measure, Signals
-from cbopt.plasticity.selection.tracking import Tracker
-from cbopt.plasticity.selection.typical import relative
-from cbopt.plasticity.selection.utilities import UTILITIES, parse
+from cbopt.plasticity.methods.rewind import Actions
+from cbopt.plasticity.replacement.method import Replacement
+from cbopt.plasticity.replacement.records import Chooser, GroupState, Measure, Signals
+from cbopt.plasticity.replacement.state import ReplacementState
+from cbopt.plasticity.replacement.tracking import Tracker
+from cbopt.plasticity.replacement.typical import relative
+from cbopt.plasticity.replacement.utilities import UTILITIES, parse
 from cbopt.plasticity.step import Step
 from cbopt.units.layout import Group
 
@@ -108,15 +109,20 @@ class Revival(Replacement):
 
     mask: trees.Mask | None
 
-    def weights(self, step: Step, state: UnitResetState) -> tuple[Step, UnitResetState]:
-        index = [*map(type, step.states)].index(RewindState)
-        actions = step.states[index].actions
+    def wakes(self, step: Step, state: ReplacementState) -> jax.Array:
+        # The step after a replacement rates the group without the units that have gone.
+        is_young = jnp.array([(x.age <= 1).any() for x in state.stacks.values()], bool).any()
+        return (state.sample_phase == 0) | (state.replace_phase == 0) | is_young | _is_due(state)
+
+    def weights(self, step: Step, state: ReplacementState) -> tuple[Step, ReplacementState]:
+        actions = step.inner_state.actions
         chooser = _Needed(actions, frozenset(step.editable(self.mask)))
         step, state = Replacement.weights(dataclasses.replace(self, chooser=chooser), step, state)
         # Where units keep dying, new ones hold the growth down, and `rewind` would see no illness.
-        flags = [group.signals["due"].ravel() for group in state.groups.values()]
-        is_due = jnp.concatenate([jnp.zeros(1), *flags], dtype=jnp.float32).any()
-        states = list(step.states)
-        since = jnp.where(is_due, 0, actions.since_collapse)
-        states[index] = states[index]._replace(actions=actions._replace(since_collapse=since))
-        return dataclasses.replace(step, states=tuple(states)), state
+        since = jnp.where(_is_due(state), 0, actions.since_collapse)
+        rewind = step.inner_state._replace(actions=actions._replace(since_collapse=since))
+        return step.with_inner_state(rewind), state
+
+
+def _is_due(state: ReplacementState) -> jax.Array:
+    return jnp.array([x.signals["due"].any() for x in state.stacks.values()], bool).any()

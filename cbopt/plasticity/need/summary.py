@@ -5,13 +5,13 @@ import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree
 from cbopt.plasticity.methods.rewind import RewindState
-from cbopt.plasticity.replacement import UnitResetState
-from cbopt.plasticity.reporting import states_in, unboxed
+from cbopt.plasticity.replacement.reporting import states_in, unboxed
+from cbopt.plasticity.replacement.state import ReplacementState
 
 
 def plastic_summary(tree: PyTree) -> dict[str, jax.Array]:
     """Names start with `plastic/`, and before that with the state's path if there are several."""
-    around = {id(node.inner_state): node for _, node, _ in states_in(tree, UnitResetState)}
+    around = {id(node.inner_state): node for _, node, _ in states_in(tree, ReplacementState)}
     found = {
         path: _scalars(node, around.get(id(node))) for path, node, _ in states_in(tree, RewindState)
     }
@@ -22,9 +22,9 @@ def plastic_summary(tree: PyTree) -> dict[str, jax.Array]:
     }
 
 
-def _scalars(state: RewindState, units: UnitResetState | None) -> dict[str, jax.Array]:
+def _scalars(state: RewindState, units: ReplacementState | None) -> dict[str, jax.Array]:
     evidence, actions = unboxed((state.evidence, state.actions))
-    groups = [g for g in (unboxed(units.groups) if units else {}).values() if "due" in g.signals]
+    groups = [g for g in (unboxed(units.stacks) if units else {}).values() if "due" in g.signals]
     zero = jnp.zeros((), jnp.int32)
     return {
         "active": actions.active.astype(jnp.int32),

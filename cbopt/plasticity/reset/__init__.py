@@ -1,1 +1,1 @@
-"""What a reset writes: fresh weights, and the entries of a unit."""
+"""How weights are written: the draft of a step, fresh values, and the entries of a unit."""

@@ -1,5 +1,6 @@
 """Where the weights of a replaced unit come from."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cbopt._core.leaves import working_dtype
 from cbopt._core.meshes import replicated
 from cbopt._core.paths import PyTree, leaves_by_path, nearest
 from cbopt._core.storage import widen
@@ -30,6 +32,29 @@ class Spread(NamedTuple):
 
     mean: jax.Array
     std: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PackedSpread:
+    """A `Spread` in a table of many. Its offset is data, so equal tensors share their code."""
+
+    table: Any
+    offset: Any
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def read(self) -> Spread:
+        both = jax.lax.dynamic_slice_in_dim(self.table, self.offset, math.prod(self.shape), 1)
+        return Spread(*both.reshape(2, *self.shape))
+
+
+def packed(spreads: Iterable[Spread]) -> jax.Array | None:
+    """The table: a row of means, and one of deviations."""
+    if not (spreads := list(spreads)):
+        return None
+    dtype = working_dtype(spreads)
+    rows = ([x.astype(dtype).ravel() for x in row] for row in zip(*spreads, strict=True))
+    return jnp.stack([jnp.concatenate(row) for row in rows])
 
 
 def state_key(path: str) -> str:
@@ -72,8 +97,14 @@ def copy_of(fresh: Mapping[str, Any], path: str, weight: jax.Array) -> jax.Array
     return jnp.zeros_like(weight) + jnp.asarray(values, weight.dtype)
 
 
-def drawn_spans(groups: Mapping[str, Group]) -> list[Span]:
-    return [span for group in groups.values() for span in group.incoming + group.attached]
+def source_shapes(groups: Mapping[str, Group]) -> dict[str, tuple[int, ...]]:
+    """By state key, the tensors that `remember` keeps something for, and their spreads' shapes."""
+    spans = (span for group in groups.values() for span in group.incoming + group.attached)
+    return {
+        state_key(span.path): tuple(n if a in span.stack else 1 for a, n in enumerate(span.shape))
+        for span in spans
+        if span.init is None
+    }
 
 
 def remember(
@@ -144,16 +175,6 @@ def _fan_in(span: Span) -> int:
     return math.prod(span.shape) // math.prod(span.stack_shape) // span.shape[span.axis]
 
 
-def check_sources(spans: Iterable[Span], sources: Mapping[str, Any], copies: bool) -> None:
-    """Raises unless `remember` made `sources` for these spans, and with or without `copies`."""
-    expected = {state_key(span.path): not copies for span in spans if span.init is None}
-    if {key: isinstance(source, Spread) for key, source in sources.items()} != expected:
-        raise ValueError(
-            "The state was made for other fresh weights: fresh=, an Axis(init=) or a group's "
-            "tensors have changed. Carry it over with cbopt.adopt_state(tx, params, state)."
-        )
-
-
 def draw(
     span: Span,
     is_incoming: bool,
@@ -173,7 +194,8 @@ def draw(
     if span.init is not None:
         values = shard.local(_initialised(span, span.init, noise.as_key(seed), like.dtype))
         source = put(True, values, widen(like))  # sharded like the tensor
-    if isinstance(source, Spread):
+    if isinstance(source, PackedSpread):
+        source = Spread(*(x.astype(widen(like).dtype) for x in source.read()))
         if usual:
             is_zero = (source.mean == 0) & (source.std == 0)
             source = Spread(

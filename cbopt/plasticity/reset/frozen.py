@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax.extend.core import Literal
 
 from cbopt._core import trees
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path
+from cbopt.units.layout import Group
 from cbopt.units.program import jaxprs
 
 
@@ -30,6 +31,16 @@ class Frozen:
         if key not in self._known:
             self._known[key] = _frozen(self._tx, trees.mirror(params, shapes))
         return self._known[key]
+
+
+def check_trained(groups: Mapping[str, Group], frozen: Collection[str]) -> None:
+    for group in groups.values():
+        for path in (span.path for span in group.spans if span.path in frozen):
+            raise ValueError(
+                f"Group {group.name!r} resets {path!r}, but the optimizer freezes it, so it "
+                "could never learn again. Train that tensor, or drop the group: "
+                f"units.without({group.name!r})."
+            )
 
 
 def _frozen(tx: optax.GradientTransformation, params: PyTree) -> frozenset[str]:

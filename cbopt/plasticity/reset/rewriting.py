@@ -34,14 +34,14 @@ class Reset(NamedTuple):
     arrays: Any
 
     @classmethod
-    def of(cls, mask: jax.Array, value: Callable[[jax.Array], Any]) -> "Reset":
-        """The entries in `mask`, whose peers are all others, with `value(tensor)`."""
-        return cls(_Entries(value), mask)
+    def of(cls, mask: jax.Array, values: ArrayLike) -> "Reset":
+        """The entries in `mask`, whose peers are all others, with their new values."""
+        return cls(_Entries(values), mask)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Entries:
-    build: Callable[[jax.Array], Any]
+    values: ArrayLike
 
     def happens(self, mask: jax.Array) -> jax.Array:
         return mask.any()
@@ -50,7 +50,7 @@ class _Entries:
         return Region(mask, ~mask, tuple(axis for axis, n in enumerate(mask.shape) if n > 1))
 
     def value(self, _: jax.Array, tensor: jax.Array) -> Any:
-        return self.build(tensor)
+        return self.values
 
 
 class Job(NamedTuple):

@@ -20,9 +20,20 @@ from cbopt.plasticity.step import Step
 from cbopt.units.layout import Group, Span
 
 
+class Chosen(NamedTuple):
+    """A mask of a group's units, as a row in a stack. Equal groups then share their code."""
+
+    stack: jax.Array
+    row: Any
+
+    @property
+    def mask(self) -> jax.Array:
+        return jax.lax.dynamic_index_in_dim(self.stack, self.row, keepdims=False)
+
+
 def unit_resets(
     groups: Mapping[str, Group],
-    chosen: Mapping[str, jax.Array],
+    chosen: Mapping[str, Chosen],
     sources: Mapping[str, Any],
     seed: jax.Array,
     step: Step,
@@ -53,7 +64,7 @@ def unit_resets(
 
 
 class _Units(NamedTuple):
-    chosen: jax.Array
+    chosen: Chosen
     source: Any = None
     seeds: Any = None
     row: Any = None  # of its own seed
@@ -68,18 +79,18 @@ class _UnitRecipe:
     is_slice: bool
 
     def happens(self, units: _Units) -> jax.Array:
-        return jnp.any(units.chosen)
+        return jnp.any(units.chosen.mask)
 
     def region(self, units: _Units) -> Region:
-        span = self.span
-        reset, peers = (entry_mask(span, m, self.shard) for m in (units.chosen, ~units.chosen))
+        span, mask = self.span, units.chosen.mask
+        reset, peers = (entry_mask(span, m, self.shard) for m in (mask, ~mask))
         return Region(reset, peers, (span.axis,), self._window(units))
 
     def value(self, units: _Units, like: jax.Array) -> Any:
         if not self.is_drawn:
             return 0
         shard, window = self.shard, self._window(units)
-        if window is not None and isinstance(units.source, fresh.Spread):
+        if window is not None and isinstance(units.source, fresh.PackedSpread):
             shard, like = shard._replace(window=window), window.cut(like)
         seed = units.seeds[units.row]
         return fresh.draw(self.span, self.is_incoming, units.source, seed, like, shard)
@@ -88,4 +99,6 @@ class _UnitRecipe:
         span = self.span
         if not self.is_slice:
             return None
-        return Window(span.axis, span.start + span.block * jnp.argmax(units.chosen), span.block)
+        return Window(
+            span.axis, span.start + span.block * jnp.argmax(units.chosen.mask), span.block
+        )

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree, leaves_by_path, nearest, replace_leaves
 from cbopt.plasticity.methods.reset_layers import ResetLayersState
-from cbopt.plasticity.reporting import group_reports, report, states_in, unboxed
+from cbopt.plasticity.replacement.reporting import group_reports, report, states_in, unboxed
 from cbopt.plasticity.reset.fresh import state_key
-from cbopt.plasticity.selection.binding import Networks, bind, candidates
 from cbopt.plasticity.shards import find_shards, put
 from cbopt.plasticity.spans import entry_mask
+from cbopt.units.binding import Networks, bind, candidates
 
 _INITIAL_BATCH_STATS = {"mean": 0, "var": 1}
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core.storage import scaled, widen
+from cbopt.plasticity.replacement.records import Measure
 from cbopt.plasticity.reset import noise
-from cbopt.plasticity.selection.records import Measure
 from cbopt.plasticity.shards import Shard
 from cbopt.plasticity.spans import unit_magnitudes, unit_sums
 from cbopt.plasticity.step import Step

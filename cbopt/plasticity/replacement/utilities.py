@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cbopt.plasticity.selection.typical import typical
+from cbopt.plasticity.replacement.typical import typical
 
 # Read at every sampled step, and averaged.
 ACTIVATION_SIGNALS = ("mean", "magnitude", "deviation", "active")

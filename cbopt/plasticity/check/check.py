@@ -8,8 +8,8 @@ import numpy as np
 import optax
 
 from cbopt._core.paths import PyTree
-from cbopt.plasticity import rehearsal
-from cbopt.plasticity.dry_run import Arrays, DryRun, Point
+from cbopt.plasticity.check import trial
+from cbopt.plasticity.check.dry_run import Arrays, DryRun, Point
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group, Span
 from cbopt.units.observing.marks import span_units
@@ -34,8 +34,9 @@ def check(
 
     A method cannot see all that surrounds it, such as a wrapper of your own or a `stop_gradient`.
     This warms `tx` up, replaces every other unit, and follows the new ones for a few steps. It
-    also makes every other method act once. Call it before training, outside `jit`. It costs some
-    hundreds of optimizer steps and a few gradients, and changes none of its arguments.
+    also makes every other method act once, soft resets included. Call it before training, outside
+    `jit`. It costs some hundreds of optimizer steps and a few gradients, and changes none of its
+    arguments.
 
     Args:
         tx: the transformation exactly as you train with it, with all its wrappers.
@@ -63,26 +64,27 @@ def check(
         ValueError: Group 'w1': the reset of 'w1' does not arrive intact...
     """
     run = DryRun(tx, units, loss_fn, params, args, kwargs)
-    run.rehearse("replace", run.start, run.gradient)
-    groups = run.groups
-    if missing := set(units or ()) - set(groups):
+    run.step("resets", run.start, run.gradient)
+    run.step("others", run.start, run.gradient)
+    groups, softened = run.groups["resets"], run.groups["others"]
+    if missing := set(units or ()) - {*groups, *softened}:
         raise ValueError(
             f"Group {min(missing)!r}: no method in this pipeline replaces its units. Check the "
             "transformation that you train with, and pass the units that it was given, or None."
         )
-    _check_trained(run, groups)
+    _check_trained(run, softened | groups)
     # The units to be replaced get no gradient, as dead ones do.
-    cast = _entries([(group, span) for group in groups.values() for span in group.spans])
-    living = {path: np.where(cast.get(path, False), 0, x) for path, x in run.pattern.items()}
+    tried = _entries([(group, span) for group in groups.values() for span in group.spans])
+    living = {path: np.where(tried.get(path, False), 0, x) for path, x in run.pattern.items()}
     warm = run.warm_up(living, _WARM_UP_STEPS)
     usual = list(_steps(run, run.start, run.pattern))
     moving = {
         path for steps in (usual, _steps(run, warm, run.pattern, 1)) for path in _moved(steps)
     }
 
-    _check_arrival(run, "everything", warm, living, moving, {})
+    _check_arrival(run, "others", warm, living, moving, softened)
     if groups:
-        reset = _check_arrival(run, "replace", warm, living, moving, groups)
+        reset = _check_arrival(run, "resets", warm, living, moving, groups)
         _check_gradient(run, reset, groups)
         _check_memory(run, warm, reset, groups)
         _check_steps(run, list(_steps(run, reset, run.pattern)), usual, groups)
@@ -93,7 +95,7 @@ def _entries(spans: list[tuple[Group, Span]], others: bool = False) -> Arrays:
     """By path, masks of the entries of the replaced units, or of the `others`."""
     masks = dict[str, np.ndarray]()
     for group, span in spans:
-        mask = np.append(False, rehearsal.cast(group) != others)[span_units(span)]
+        mask = np.append(False, trial.tried_units(group) != others)[span_units(span)]
         masks[span.path] = masks.get(span.path, False) | np.broadcast_to(mask, span.shape)
     return masks
 
@@ -103,7 +105,7 @@ def _steps(
 ) -> Iterator[Arrays]:
     """The steps that the pipeline takes while no method changes weights."""
     for _ in range(count):
-        point = run.rehearse("hold", point, grads)
+        point = run.step("none", point, grads)
         yield point.step
 
 
@@ -113,13 +115,13 @@ def _moved(steps: Any) -> set[str]:
 
 def _check_arrival(
     run: DryRun,
-    scene: rehearsal.Scene,
+    acting: trial.Acting,
     start: Point,
     grads: Arrays,
     moving: set[str],
     groups: Mapping[str, Group],
 ) -> Point:
-    end = run.rehearse(scene, start, grads)
+    end = run.step(acting, start, grads)
     old, new = run.weights(start), run.weights(end)
     owners = {span.path: name for name, g in [*groups.items()][::-1] for span in g.spans}
     for path in sorted(end.intended.keys() & new.keys(), key=lambda p: (owners.get(p, ""), p)):
@@ -203,9 +205,9 @@ def _check_steps(
     for name, group in groups.items():
         for span in group.incoming + group.outgoing:
             new = _entries([(group, span)])
-            cast = _entries([(g, s) for g in groups.values() for s in g.spans if s.path in new])
+            tried = _entries([(g, s) for g in groups.values() for s in g.spans if s.path in new])
             own = max(_size(step, new) for step in steps)
-            peers = max(_size(step, {span.path: ~cast[span.path]}) for step in steps)
+            peers = max(_size(step, {span.path: ~tried[span.path]}) for step in steps)
             limit = max(peers, *(_size(step, new) for step in usual))
             if not own >= 1e-3 * peers:
                 raise ValueError(

@@ -11,10 +11,10 @@ import optax
 
 from cbopt._core import stepping, trees
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
-from cbopt.plasticity import rehearsal
-from cbopt.plasticity.nesting import checked_inner
-from cbopt.plasticity.replacement import UnitResetState
-from cbopt.plasticity.reporting import states_in
+from cbopt.plasticity.check import trial as trials
+from cbopt.plasticity.nesting import checked_inner, methods_in
+from cbopt.plasticity.replacement.reporting import states_in
+from cbopt.plasticity.replacement.state import ReplacementState
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group
 from cbopt.units.observing.observe import observe
@@ -40,7 +40,7 @@ class DryRun:
 
     Attributes:
         start: the point before the first step.
-        groups: those in which a rehearsal has replaced units.
+        groups: by who was acting, the groups of units that they changed.
         gradient: the loss's gradient there.
         pattern: a gradient with random signs, and the real one's size in each tensor.
     """
@@ -74,8 +74,8 @@ class DryRun:
                 )
             return value
 
-        self.groups: dict[str, Group] = {}
-        self._advance = jax.jit(self._rehearsed, static_argnums=0)
+        self.groups: dict[trials.Acting, dict[str, Group]] = {}
+        self._advance = jax.jit(self._tried, static_argnums=0)
         self.start = Point(params, self._tx.init(params), {}, {})
         self._value_and_grad = jax.jit(jax.value_and_grad(loss))
         value, self._grads = self._value_and_grad(params)
@@ -103,8 +103,8 @@ class DryRun:
         value, grads = self._value_and_grad(_filled(point.params, changes))
         return float(value), _arrays(grads)
 
-    def rehearse(self, scene: rehearsal.Scene, point: Point, grads: Arrays) -> Point:
-        params, state, updates, notes = self._step(scene, *point[:2], _filled(self._grads, grads))
+    def step(self, acting: trials.Acting, point: Point, grads: Arrays) -> Point:
+        params, state, updates, notes = self._step(acting, *point[:2], _filled(self._grads, grads))
         intended = {path: weight for path, (is_noted, weight) in notes.items() if is_noted}
         return Point(params, state, _arrays(updates), intended)
 
@@ -120,28 +120,28 @@ class DryRun:
         signed = [_filled(self._grads, {p: s * x for p, x in grads.items()}) for s in (1, -1)]
         params, state = self.start[:2]
         for index in range(steps):
-            params, state = self._step("hold", params, state, signed[index % 2])[:2]
+            params, state = self._step("none", params, state, signed[index % 2])[:2]
         return Point(params, state, {}, {})
 
     def _step(
-        self, scene: rehearsal.Scene, params: PyTree, state: optax.OptState, grads: PyTree
+        self, acting: trials.Acting, params: PyTree, state: optax.OptState, grads: PyTree
     ) -> tuple[Any, ...]:
         """One step of the optimizer, however many micro-steps that takes."""
         for _ in range(_MOST_MICRO_STEPS):
-            params, state, *rest = self._advance(scene, params, state, grads)
+            params, state, *rest = self._advance(acting, params, state, grads)
             if _has_stepped(state):
                 break
         return params, state, *rest
 
-    def _rehearsed(
-        self, scene: rehearsal.Scene, params: PyTree, state: optax.OptState, grads: PyTree
+    def _tried(
+        self, acting: trials.Acting, params: PyTree, state: optax.OptState, grads: PyTree
     ) -> tuple[Any, ...]:
-        directions = rehearsal.Rehearsal(scene, self.groups)
-        if scene != "hold":
-            directions.prepare(trees.trainable(leaves_by_path(params)))
-        with rehearsal.rehearse(directions):
+        trial = trials.Trial(acting, self.groups.setdefault(acting, {}))
+        if acting != "none":
+            trial.prepare(trees.trainable(leaves_by_path(params)))
+        with trials.running(trial):
             updates, state = self._tx.update(grads, state, params, grad=grads, **self._extra)
-        return stepping.apply_updates(params, updates), state, updates, directions.notes()
+        return stepping.apply_updates(params, updates), state, updates, trial.notes()
 
 
 def _copied(leaf: Any) -> Any:
@@ -149,8 +149,11 @@ def _copied(leaf: Any) -> Any:
 
 
 def _needs_activations(state: optax.OptState) -> bool:
-    records = (g for _, node, _ in states_in(state, UnitResetState) for g in node.groups.values())
-    return any(_READ_FROM_ACTIVATIONS & record.signals.keys() for record in records)
+    records = (g for _, node, _ in states_in(state, ReplacementState) for g in node.stacks.values())
+    others = (x for x in methods_in(state) if x.state_type is not ReplacementState)
+    return any("activations" in x.keywords for x in others) or any(
+        _READ_FROM_ACTIVATIONS & record.signals.keys() for record in records
+    )
 
 
 def _has_stepped(state: optax.OptState) -> bool:

@@ -14,11 +14,11 @@ import optax
 from jax.extend.core import set_current_trace
 
 from cbopt.plasticity import callers
-from cbopt.plasticity.selection.records import GroupState, Signals
+from cbopt.plasticity.replacement.records import GroupState, Signals
 from cbopt.units.stats import ActivationStats
 
 SUMS = tuple(f"pending_{field}" for field in ActivationStats._fields)
-"""Their keys among a group's signals."""
+"""Their keys among the signals."""
 
 Records = Mapping[str, GroupState]
 

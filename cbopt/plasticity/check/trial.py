@@ -1,6 +1,6 @@
 """How `cbopt.check` directs the methods in a pipeline, through any wrappers around them.
 
-Inner jits are disabled while a rehearsal is traced, so none of the user's programs depends on it.
+Inner jits are disabled while a trial is traced, so none of the user's programs depends on it.
 """
 
 import contextlib
@@ -15,20 +15,20 @@ import numpy as np
 
 from cbopt.units.layout import Group
 
-Scene = Literal["replace", "everything", "hold"]
+Acting = Literal["resets", "others", "none"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Rehearsal:
+class Trial:
     """What to do in one step, and what was done.
 
     Attributes:
-        scene: `"replace"` replaces every other unit and does nothing else, `"everything"` makes
-            all the other methods act, and `"hold"` lets none act on the weights.
-        groups: the groups in which units were replaced.
+        acting: the methods that change weights. `"resets"` are those that replace units outright,
+            and they take every other unit.
+        groups: the groups of the methods that acted.
     """
 
-    scene: Scene
+    acting: Acting
     groups: dict[str, Group] = dataclasses.field(default_factory=dict)
     _notes: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
@@ -52,18 +52,18 @@ class Rehearsal:
         return {path: (flag[...], note[...]) for path, (flag, note) in self._notes.items()}
 
 
-_current: contextvars.ContextVar[Rehearsal | None] = contextvars.ContextVar("cbopt", default=None)
+_current: contextvars.ContextVar[Trial | None] = contextvars.ContextVar("cbopt", default=None)
 current = _current.get
 
 
-def cast(group: Group) -> np.ndarray:
-    """The units that a rehearsal replaces. The others are there to compare with."""
+def tried_units(group: Group) -> np.ndarray:
+    """The units that a trial replaces. The others are there to compare with."""
     return np.broadcast_to(np.arange(group.size) % 2 == 0, group.shape)
 
 
 @contextlib.contextmanager
-def rehearse(rehearsal: Rehearsal) -> Iterator[None]:
-    token = _current.set(rehearsal)
+def running(trial: Trial) -> Iterator[None]:
+    token = _current.set(trial)
     try:
         with jax.disable_jit():
             yield

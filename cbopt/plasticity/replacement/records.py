@@ -16,6 +16,8 @@ Measure = Callable[[str], jax.Array]
 class GroupState(NamedTuple):
     """One group's record. Its arrays have the group's stack shape, then one entry per unit.
 
+    In the state, each has a row for every group of that shape.
+
     Attributes:
         age: steps since each unit was made.
         utility: each unit's utility.

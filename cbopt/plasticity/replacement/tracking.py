@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cbopt.plasticity.selection import readings
-from cbopt.plasticity.selection.records import Measure, Signals
-from cbopt.plasticity.selection.typical import typical
-from cbopt.plasticity.selection.utilities import (
+from cbopt.plasticity.replacement import readings
+from cbopt.plasticity.replacement.records import Measure, Signals
+from cbopt.plasticity.replacement.typical import typical
+from cbopt.plasticity.replacement.utilities import (
     ACTIVATION_SIGNALS,
     AVERAGED_SIGNALS,
     WEIGHT_SIGNALS,

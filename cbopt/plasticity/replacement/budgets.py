@@ -14,8 +14,8 @@ import optax
 from jax.typing import ArrayLike
 
 from cbopt._core.validation import FRACTION, check, is_traced, real
-from cbopt.plasticity.selection.records import Chooser, GroupState
-from cbopt.plasticity.selection.typical import relative
+from cbopt.plasticity.replacement.records import Chooser, GroupState
+from cbopt.plasticity.replacement.typical import relative
 from cbopt.units.declare import KINDS, Units
 from cbopt.units.layout import Group
 

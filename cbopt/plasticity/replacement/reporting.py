@@ -10,7 +10,7 @@ import optax
 
 from cbopt._core.paths import PyTree, is_box, join
 from cbopt.plasticity.methods.rewind import RewindState
-from cbopt.plasticity.replacement import UnitResetState
+from cbopt.plasticity.replacement.state import ReplacementState
 
 
 class GroupReport(NamedTuple):
@@ -61,10 +61,12 @@ def report(state: PyTree) -> dict[str, GroupReport]:
 def group_reports(state: PyTree) -> dict[str, GroupReport]:
     """`report`, but empty if there is nothing to report."""
     nests = collections.defaultdict[str, dict[str, GroupReport]](dict)
-    for path, node, stepped in states_in(state, UnitResetState):
+    for path, node, stepped in states_in(state, ReplacementState):
         root = next((p for p in nests if f"{path}/".startswith(f"{p}/") or not p), path)
-        count, groups = unboxed((node.count, node.groups))
-        for name, (age, utility, _, _, replacements) in groups.items():
+        count, stacks = unboxed((node.count, node.stacks))
+        stacks = {key: (x.age, x.utility, x.replacements) for key, x in stacks.items()}
+        groups = node.read_layout().unpack(stacks, jnp.ndim(count))
+        for name, (age, utility, replacements) in groups.items():
             # Ages grow before units are chosen, so after a step only the replaced have age 0.
             is_live = stepped & (count > 0)
             reset = (age == 0) & jnp.expand_dims(is_live, range(is_live.ndim, age.ndim))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from cbopt._core.paths import PyTree, leaves_by_path
@@ -39,6 +39,11 @@ def bind(networks: Sequence[Mapping[str, Units] | None], params: PyTree) -> dict
         f"{' '.join(map(str, errors))} If one optimizer serves several networks, give it a list "
         "with the units of each, and None for those that have none."
     ) from errors[0]
+
+
+def trained(groups: Mapping[str, Group], paths: Collection[str]) -> dict[str, Group]:
+    """A group sits out a step in which one of its tensors has no gradient, and so must not move."""
+    return {n: g for n, g in groups.items() if all(span.path in paths for span in g.spans)}
 
 
 def _fitted(name: str, units: Units, leaves: Mapping[str, Any]) -> Units:

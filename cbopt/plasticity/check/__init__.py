@@ -1,0 +1,1 @@
+"""`check`: a dry run of a pipeline, in which every method is made to act."""

@@ -1,0 +1,1 @@
+"""What all methods that replace units share: their state, ratings, choices and reports."""

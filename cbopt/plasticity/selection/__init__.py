@@ -1,1 +1,0 @@
-"""Which units to replace: signals, utilities and budgets."""

@@ -1,0 +1,144 @@
+"""A third party's method gets all that the built-in ones get."""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import cbopt
+from cbopt.extend import Adjustment, Method, wrap
+from tests.plasticity.networks import KEY, loss, mlp
+
+PARAMS, UNITS = mlp((4, 8, 3))
+X = jnp.linspace(-1, 1, 16).reshape(4, 4)
+SGD = optax.sgd(0.1)
+
+
+class State(NamedTuple):
+    phase: jax.Array
+    inner_state: optax.OptState
+
+
+class Rare(Method):
+    state_type = State
+
+    def init(self, params):
+        return State(jnp.zeros((), jnp.int32), None)
+
+    def weights(self, step, state):
+        def halve(step, state):
+            return step.move({path: w / 2 for path, w in step.weights.items()}), state
+
+        phase, due = step.tick(state.phase, 10_000)
+        return step.when(due, halve, state._replace(phase=phase))
+
+
+def test_check_makes_it_act():
+    cbopt.check(wrap(SGD, Rare()), None, loss, PARAMS, X)
+    with pytest.raises(ValueError, match="does not arrive intact"):
+        cbopt.check(optax.chain(wrap(SGD, Rare()), optax.scale(0.5)), None, loss, PARAMS, X)
+
+
+def test_check_gives_it_the_activations_that_it_asks_for():
+    seen = []
+
+    class Reading(Rare):
+        keywords = ("activations",)
+
+        def gradient(self, step, state):
+            seen.append(list(step.extra["activations"]))
+            return {}, state
+
+    inner = cbopt.continual_backprop(SGD, UNITS, key=KEY, utility="gradient")
+    cbopt.check(wrap(inner, Reading()), UNITS, loss, PARAMS, X)
+    assert seen[0] == ["h0"]
+
+
+def test_check_tries_soft_resets_as_they_are():
+    """Their moments stay, so they cannot overshoot as a hard reset's zeros would."""
+    tx = cbopt.continual_backprop(optax.adam(1e-3), UNITS, key=KEY, soft=4.0, moments="zero")
+    cbopt.check(tx, UNITS, loss, PARAMS, X)
+    with pytest.raises(ValueError, match=r"'h0': the reset .* does not arrive intact"):
+        cbopt.check(optax.chain(tx, optax.scale(0.5)), UNITS, loss, PARAMS, X)
+
+
+def test_init_refuses_an_optimizer_that_cannot_follow_what_it_changes():
+    class Resetting(Rare):
+        resets = "entries"
+
+    class Keeping(Resetting):
+        def changes(self, params):
+            return params.keys(), "keep"
+
+    flat = optax.flatten(optax.adam(0.1))
+    with pytest.raises(ValueError, match="cannot be matched to the entries"):
+        wrap(flat, Resetting()).init(PARAMS)
+    chex.assert_trees_all_equal(wrap(flat, Keeping()).init(PARAMS).inner_state, flat.init(PARAMS))
+
+
+def test_there_are_no_new_weights_before_the_optimizer_has_run():
+    class Early(Rare):
+        def gradient(self, step, state):
+            return step.weights, state
+
+    tx = wrap(SGD, Early())
+    with pytest.raises(ValueError, match=r"no new weights.*step\.old"):
+        tx.update(PARAMS, tx.init(PARAMS), PARAMS)
+
+
+def test_it_may_adjust_gradients():
+    class Pull(Rare):
+        def gradient(self, step, state):
+            return {"w": Adjustment(0.5, 2.0, jnp.ones(1))}, state
+
+    tx, params = wrap(cbopt.sgd(0.25), Pull()), {"w": jnp.array([3.0])}
+    new, _ = cbopt.step(tx, params, tx.init(params), {"w": jnp.array([8.0])})
+    assert new["w"].tolist() == [3 - 0.25 * (0.5 * 8 + 2 * (3 - 1))]
+
+
+def test_it_may_take_the_blocks_of_shard_map():
+    class Centre(Rare):
+        def weights(self, step, state):
+            total = step.shards["w"].whole_sum(step.weight("w"), ())
+            return step.move({"w": step.weight("w") - total / step.shapes["w"].size}), state
+
+    class OnBlocks(Centre):
+        takes_blocks = True
+
+    def stepped(tx):
+        def step(block):
+            params, grads, specs = {"w": block}, {"w": 0 * block}, {"w": jax.P("model")}
+            return cbopt.step(tx, params, tx.init(params), grads, param_specs=specs)[0]["w"]
+
+        return jax.vmap(step, axis_name="model")(jnp.array([[1.0, 2.0], [3.0, 6.0]]))
+
+    assert stepped(wrap(SGD, OnBlocks())).ravel().tolist() == [-2, -1, 0, 3]
+    with pytest.raises(ValueError, match="needs whole tensors"):
+        stepped(wrap(SGD, Centre()))
+
+
+def test_methods_that_sleep_share_one_conditional():
+    class Sleepy(Rare):
+        def gradient(self, step, state):
+            return {}, state._replace(phase=step.tick(state.phase, 2)[0])
+
+        def wakes(self, step, state):
+            return state.phase == 0
+
+        def weights(self, step, state):
+            def halve(step, state):
+                return step.move({"": step.weight("") / 2}), state
+
+            return step.when(self.wakes(step, state), halve, state)
+
+    tx = wrap(wrap(SGD, Sleepy()), Sleepy())
+    run = jnp.array([8.0]), tx.init(jnp.zeros(1))
+
+    def step(params, state):
+        return cbopt.step(tx, params, state, jnp.zeros(1))
+
+    assert [x.primitive.name for x in jax.make_jaxpr(step)(*run).eqns].count("cond") == 1
+    assert [step(*run)[0].item(), step(*step(*run))[0].item()] == [8, 2]
