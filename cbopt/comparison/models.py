@@ -29,6 +29,7 @@ class Model:
             self._graph, *parts = nnx.split(model, nnx.Param, ...)
             params, state = nnx.as_pure(tuple(parts))
         else:
+            model = _with_arrays(model)
             self._outline = jax.tree.map(lambda x: 0 if hasattr(x, "dtype") else x, model)
             arrays = {p: x for p, x in leaves_by_path(model).items() if hasattr(x, "dtype")}
             trained = leaves_by_path(_without_state(model))
@@ -93,9 +94,20 @@ def _is_inexact(x: Any) -> bool:
     return x is not None and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
+def _with_arrays(model: PyTree) -> PyTree:
+    """A Python float is a parameter, except in an Equinox module, where it is a setting."""
+    kind = sys.modules["equinox"].Module if "equinox" in sys.modules else ()
+    return jax.tree.map(
+        lambda x: jnp.asarray(x) if isinstance(x, float) else x,
+        model,
+        is_leaf=lambda x: isinstance(x, kind),
+    )
+
+
 def _without_state(model: PyTree) -> PyTree:
     """Without linen's other collections, such as batch statistics, or Equinox's `State`."""
-    if isinstance(model, Mapping) and isinstance(model.get("params"), Mapping):
+    is_linen = "flax.linen" in sys.modules and isinstance(model, Mapping) and "params" in model
+    if is_linen and all(isinstance(collection, Mapping) for collection in model.values()):
         return {"params": model["params"]}
     kind = sys.modules["equinox"].nn.State if "equinox" in sys.modules else ()
     return jax.tree.map(

@@ -122,7 +122,7 @@ class _Bar:
             print(self._line, file=sys.stderr)
 
     def show(self, size: int, measures: Mapping[str, np.ndarray]) -> None:
-        if not self._progress:
+        if not self._progress or not size:
             return
         self._position += size
         with np.errstate(invalid="ignore", over="ignore"):

@@ -1,8 +1,9 @@
-"""On four devices, the memory gives what it gives on one."""
+"""On four devices, the memory and `compare` give what they give on one."""
 
 import chex
 import jax
 import numpy as np
+import optax
 from jax.sharding import AxisType, NamedSharding
 
 import cbopt
@@ -20,7 +21,21 @@ def replay(batches, make=lambda f: f):
     return mixed, memory
 
 
-expected = jax.device_get(replay(BATCHES))
+def compared(batches, place=lambda w: w):
+    return cbopt.compare(
+        {"held": cbopt.consolidate(optax.adam(0.1)), "replay": optax.adam(0.1)},
+        init=lambda key: place(jax.random.normal(key, (4, 2))),
+        loss=lambda w, batch: ((batch["x"][..., None] * w).mean((1, 2)) - batch["y"]).var(),
+        stream=batches,
+        held_out={"first": batches[0]},
+        replay={"replay": 11},
+        extra=lambda batch: {"task": batch["y"].min() // 2},
+        seeds=1,
+        every=4,
+    ).summary
+
+
+expected, scores = jax.device_get(replay(BATCHES)), compared(BATCHES)
 for kind in (AxisType.Auto, AxisType.Explicit):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
     shardings = {name: NamedSharding(mesh, spec) for name, spec in SPECS.items()}
@@ -29,6 +44,11 @@ for kind in (AxisType.Auto, AxisType.Explicit):
         for make in (lambda f: f, jax.jit):
             mixed, memory = replay(batches, make)
             chex.assert_trees_all_equal(jax.device_get((mixed, memory)), expected)
+        place = (
+            jax.sharding.reshard if kind == AxisType.Explicit else jax.lax.with_sharding_constraint
+        )
+        found = compared(batches, lambda w, place=place: place(w, jax.P("model")))
+        chex.assert_trees_all_close(found, scores, rtol=1e-4)
         if kind == AxisType.Explicit:
             assert mixed["x"].sharding.spec == SPECS["x"]
             assert memory.examples["x"].sharding.spec == jax.P(None, "model")

@@ -85,6 +85,16 @@ def test_it_equals_a_loop_in_numpy(given, batches, monkeypatch, capsys):
             np.testing.assert_allclose(result.held_out[name]["second"][index], second, rtol=1e-4)
 
 
+def test_every_float_of_a_plain_tree_is_trained_and_a_line_search_gets_its_values():
+    def loss(tree, y):
+        return (tree["params"]["w"] - 1) ** 2 + (tree["bias"] - 2) ** 2
+
+    start = {"params": {"w": jnp.zeros(())}, "bias": 0.0}
+    result = compare({"polyak": optax.polyak_sgd()}, init=lambda key: start, loss=loss, seeds=1)
+    assert result.summary["polyak"]["held_out"] == pytest.approx(5 / 4**12, rel=0.01)
+    assert "One seed cannot" in result.table()
+
+
 def test_the_measures_of_a_small_table():
     curves = {"a": [[10, 90, 40, 60]], "b": [[10, 20, 70, 75]], "c": [[10, 30, 10, 80]]}
     steps, curves = np.arange(4), {name: np.array(x, float) for name, x in curves.items()}

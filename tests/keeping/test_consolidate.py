@@ -74,6 +74,15 @@ def test_the_scale_of_the_loss_drops_out_and_a_rate_of_zero_moves_nothing(kind):
     assert not np.array_equal(stopped["w0"], run(1.0)["w0"])
 
 
+def test_a_grown_head_keeps_the_old_importance_and_its_new_outputs_have_none():
+    tx = cbopt.consolidate(optax.sgd(0.1))
+    params, state = train(tx)
+    grown = params | {"w1": jnp.pad(params["w1"], ((0, 0), (0, 2)), constant_values=0.5)}
+    new = cbopt.adopt_state(tx, grown, state)
+    np.testing.assert_array_equal(new.importance["w1"][:, :3], state.importance["w1"])
+    assert not new.importance["w1"][:, 3:].any() and new.ended == 2
+
+
 def test_the_first_task_is_the_plain_optimizers():
     (params, _), (plain, _) = (
         train(tx, tasks=0 * TASKS) for tx in (cbopt.consolidate(cbopt.sgd(0.5)), cbopt.sgd(0.5))
@@ -122,7 +131,7 @@ def test_it_finds_each_change_and_no_other_and_keeps_the_old_tasks():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_told", [True])
+@pytest.mark.parametrize("is_told", [True, False])
 def test_plastic_does_not_undo_what_it_protects(is_told):
     adam, units = optax.adam(0.1), mlp((24, 24, 6))[1]
 
