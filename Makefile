@@ -64,6 +64,7 @@ bench: $(VENV)/with-peers  ## All timings. Run it on an idle machine.
 
 compare: $(VENV)/installed  ## All methods on all problems, and the probe's verdicts. It resumes.
 	$(RUN) benchmarks.compare_methods --data $(FASHION_MNIST)
+	$(RUN) benchmarks.keep --data $(FASHION_MNIST)
 	$(RUN) benchmarks.verdicts --data $(FASHION_MNIST)
 
 clean:

@@ -44,6 +44,7 @@ nav:
   - Guides:
       - Is my network losing plasticity?: health.md
       - Keep it learning: plastic.md
+      - Keep what was learnt: keeping.md
       - Reinforcement learning: guides/reinforcement-learning.md
       - Continual and language-model training: guides/continual-training.md
       - Low precision: guides/low-precision.md

@@ -1,0 +1,1 @@
+"""What is kept of earlier tasks: the figures of docs/keeping.md."""
