@@ -211,7 +211,7 @@ def _adamw(
 
 
 def _step(rule: Rule, coefficients: Any, *tensors: Any) -> tuple[jax.Array, Any]:
-    return leaf_step(rule, coefficients, Leaf(*tensors))[:2]
+    return leaf_step(rule, coefficients, Leaf(*tensors))
 
 
 def _tensors(operation: str, param: Any, **others: Any) -> list[jax.Array]:

@@ -58,12 +58,6 @@ class Adjustment(NamedTuple):
         dtype = jnp.result_type(grad) if self.pull is None else wider_dtype(param, grad)
         return self.of(param, grad).astype(dtype)
 
-    def slope(self, param: jax.Array, grad: jax.Array) -> jax.Array:
-        dtype = working_dtype(param, grad)
-        if self.anchor is None:
-            return jnp.zeros((), dtype)
-        return jnp.sum(jnp.asarray(grad, dtype) * self._distance(param, dtype))
-
     def _distance(self, param: jax.Array, dtype: jnp.dtype) -> jax.Array:
         return jnp.asarray(param, dtype) - jnp.asarray(self.anchor, dtype)
 
@@ -88,11 +82,10 @@ class Leaf(NamedTuple):
 
 
 class Stepped(NamedTuple):
-    """A leaf's new parameter or its update, its new state, and its `Adjustment`'s slope."""
+    """A leaf's new parameter or its update, and its new state."""
 
     result: jax.Array
     slots: dict[str, Stored]
-    slope: jax.Array
 
 
 def wider_dtype(param: jax.Array, grad: jax.Array) -> jnp.dtype:

@@ -26,7 +26,7 @@ struct Adafactor {
     return size * Maximum<T>(epsilon_2, std::sqrt(sums.param / entries));
   }
 
-  Sums RunVector(const Call& call) const {
+  void RunVector(const Call& call) const {
     const auto measure = [this](const Tile<T>& x, Lanes<T>& param, Lanes<T>& update) {
       update.Add(x.size, [c = *this, x](int64_t i) {
         const T grad = x.grad[i];
@@ -36,7 +36,7 @@ struct Adafactor {
       });
       param.Add(x.size, [x](int64_t i) { return Square(x.param[i]); });
     };
-    const Sums sums = Pass<T>(call, kGrad | kParam | kSlots | kSlope, measure);
+    const Sums sums = Pass<T>(call, kGrad | kParam | kSlots, measure);
     const auto step = [this, size = StepSize(sums, call.param.size)](const Tile<T>& x, auto&...) {
       Loop(x.size, [shrinkage = shrinkage, size, x](int64_t i) {
         const T param = x.param[i], u = x.grad[i] / std::sqrt(x.slots[0][i]);
@@ -44,10 +44,9 @@ struct Adafactor {
       });
     };
     Pass<T>(call, kGrad | kParam | kSlots | kWrite, step, true);
-    return sums;
   }
 
-  Sums RunMatrices(const Call& call) const {
+  void RunMatrices(const Call& call) const {
     const int64_t rows = call.rows, columns = call.columns, all_rows = call.param.size / columns;
     std::vector<T> row_scales(all_rows), column_scales(all_rows / rows * columns);
     const Sums sums = AdvanceFactors(call, row_scales.data(), column_scales.data());
@@ -66,7 +65,6 @@ struct Adafactor {
       return Sums{};
     };
     InParts(call.pool, all_rows, CeilDiv(kChunk, columns), step, true);
-    return sums;
   }
 
   // Moves both factors on, and gives what the gradient is multiplied by along each axis. The
@@ -82,7 +80,7 @@ struct Adafactor {
     std::vector<T> band_sums(matrices * bands * 2 * columns);
 
     const auto part = [&](int64_t first_band, int64_t end_band) {
-      Tiles<T, kTile> tiles(call, kGrad | kParam | kSlope), again(call, kGrad | kCached);
+      Tiles<T, kTile> tiles(call, kGrad | kParam), again(call, kGrad | kCached);
       Lanes<T> param;
       for (int64_t band = first_band; band < end_band; ++band) {
         const int64_t top = band / bands * rows, begin = top + band % bands * kBandRows;
@@ -104,7 +102,7 @@ struct Adafactor {
           });
         }
       }
-      return Sums{param.Total(), 0, tiles.Slope()};
+      return Sums{param.Total(), 0};
     };
     const int64_t grain = CeilDiv(kChunk, std::min(rows, kBandRows) * columns);
     Sums total = InParts(call.pool, matrices * bands, grain, part);

@@ -24,14 +24,14 @@ const char* Checked(const Call& call, const std::vector<int64_t>& sizes, Action 
 }
 
 template <typename T, typename Rule>
-const char* RunEach(const Call& call, Sums& sums) {
+const char* RunEach(const Call& call) {
   const std::vector<int64_t> sizes(Rule::kSlotCount, call.param.size);
   return Checked<Rule>(call, sizes, [&](const Rule& rule) {
     // Each rule in pairs adds four loops to the build, so only the commonest gets them.
     if constexpr (std::is_same_v<Rule, Adam<float, false>>) {
       if (TryInPairs(call, rule)) return;
     }
-    sums = StepEach<T>(call, rule);
+    StepEach<T>(call, rule);
   });
 }
 
@@ -41,40 +41,40 @@ bool HasNarrowSlots(const Call& call) {
 }
 
 template <typename T>
-const char* RunLamb(const Call& call, Sums& sums) {
+const char* RunLamb(const Call& call) {
   return Checked<Lamb<T>>(call, {call.param.size, call.param.size}, [&](const Lamb<T>& rule) {
-    sums = HasNarrowSlots(call) ? rule.template Run<true>(call) : rule.template Run<false>(call);
+    HasNarrowSlots(call) ? rule.template Run<true>(call) : rule.template Run<false>(call);
   });
 }
 
 template <typename T>
-const char* RunAdafactor(const Call& call, Sums& sums) {
+const char* RunAdafactor(const Call& call) {
   if (HasNarrowSlots(call)) return "a slot has the wrong size or dtype";
   const int64_t size = call.param.size;
   if (size == 0 || call.rows == 0) {
-    return Checked<Adafactor<T>>(call, {size}, [&](auto rule) { sums = rule.RunVector(call); });
+    return Checked<Adafactor<T>>(call, {size}, [&](auto rule) { rule.RunVector(call); });
   }
   return Checked<Adafactor<T>>(call, {size / call.rows, size / call.columns},
-                               [&](auto rule) { sums = rule.RunMatrices(call); });
+                               [&](auto rule) { rule.RunMatrices(call); });
 }
 
 template <typename T>
 const char* RunNamed(const Call& call, Sums& sums) {
   const std::string_view name = call.kernel;
-  if (name == "momentum") return RunEach<T, Sgd<T>>(call, sums);
-  if (name == "adagrad") return RunEach<T, AdaGrad<T>>(call, sums);
-  if (name == "adam") return RunEach<T, Adam<T, false>>(call, sums);
-  if (name == "amsgrad") return RunEach<T, Adam<T, true>>(call, sums);
-  if (name == "adan") return RunEach<T, Adan<T>>(call, sums);
-  if (name == "rmsprop") return RunEach<T, RmsProp<T, false, false>>(call, sums);
-  if (name == "rmsprop_momentum") return RunEach<T, RmsProp<T, false, true>>(call, sums);
-  if (name == "rmsprop_centered") return RunEach<T, RmsProp<T, true, false>>(call, sums);
-  if (name == "rmsprop_centered_momentum") return RunEach<T, RmsProp<T, true, true>>(call, sums);
-  if (name == "lion") return RunEach<T, Lion<T>>(call, sums);
-  if (name == "adafactor") return RunAdafactor<T>(call, sums);
-  if (name == "lamb") return RunLamb<T>(call, sums);
+  if (name == "momentum") return RunEach<T, Sgd<T>>(call);
+  if (name == "adagrad") return RunEach<T, AdaGrad<T>>(call);
+  if (name == "adam") return RunEach<T, Adam<T, false>>(call);
+  if (name == "amsgrad") return RunEach<T, Adam<T, true>>(call);
+  if (name == "adan") return RunEach<T, Adan<T>>(call);
+  if (name == "rmsprop") return RunEach<T, RmsProp<T, false, false>>(call);
+  if (name == "rmsprop_momentum") return RunEach<T, RmsProp<T, false, true>>(call);
+  if (name == "rmsprop_centered") return RunEach<T, RmsProp<T, true, false>>(call);
+  if (name == "rmsprop_centered_momentum") return RunEach<T, RmsProp<T, true, true>>(call);
+  if (name == "lion") return RunEach<T, Lion<T>>(call);
+  if (name == "adafactor") return RunAdafactor<T>(call);
+  if (name == "lamb") return RunLamb<T>(call);
   if (name != "measure") return "there is none of that name";
-  sums = Pass<T>(call, kGrad | kSlope, [](const Tile<T>& tile, Lanes<T>&, Lanes<T>& update) {
+  sums = Pass<T>(call, kGrad, [](const Tile<T>& tile, Lanes<T>&, Lanes<T>& update) {
     update.Add(tile.size, [grad = tile.grad](int64_t i) { return Square(grad[i]); });
   });
   return nullptr;

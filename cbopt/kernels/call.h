@@ -37,7 +37,6 @@ struct Call {
 
 struct Sums {
   double param = 0, update = 0;  // Squared norms.
-  double slope = 0;              // The sum of grad * (param - anchor).
 };
 
 // Calls run(task, 0), ..., run(task, count - 1) in any order, and returns when all are done.

@@ -106,7 +106,7 @@ ffi::Error RunWidest(const Call& call, [[maybe_unused]] int64_t vector_bits, Sum
 ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, int64_t vector_bits,
                 Buffer coefficients, ffi::BufferR0<ffi::S32> count, ffi::BufferR0<ffi::U32> salt,
                 Buffer scale, Buffer pull, Buffer grad, Buffer anchor, Buffer /* after */,
-                ffi::RemainingArgs operands, Result slope, ffi::RemainingRets results) {
+                ffi::RemainingArgs operands, ffi::RemainingRets results) {
   if (operands.empty() || operands.size() != results.size()) return Refuse("wrong operand count");
   std::vector<Buffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -124,33 +124,25 @@ ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, int64_t vector_bi
   const char* refusal = TakeGradient(call, scale, pull, grad, anchor, buffers[0]);
   if (!refusal) refusal = TakeSlots(call, {buffers.begin() + 1, buffers.end()});
   if (refusal) return Refuse(refusal);
-  if (coefficients.element_type() != scale.element_type() ||
-      !IsNumber(*slope, scale.element_type() == ffi::F64)) {
-    return Refuse("unsupported dtypes");
-  }
+  if (coefficients.element_type() != scale.element_type()) return Refuse("unsupported dtypes");
   call.coefficients = *Floats(coefficients, scale.element_type() == ffi::F64);
   call.count = static_cast<uint32_t>(*count.typed_data()), call.salt = *salt.typed_data();
   call.is_stochastic = call.salt != 0;
   Sums sums;
-  ffi::Error error = RunWidest(call, vector_bits, sums);
-  Write(*slope, sums.slope);
-  return error;
+  return RunWidest(call, vector_bits, sums);
 }
 
-// The squared norm of the gradient that a rule would see, and the slope. Zeros unless wanted.
-ffi::Error Measure(ffi::ThreadPool pool, int64_t vector_bits, ffi::BufferR0<ffi::PRED> is_wanted,
-                   Buffer scale, Buffer pull, Buffer grad, Buffer anchor, Buffer param,
-                   Result squares, Result slope) {
+// The squared norm of the gradient that a rule would see.
+ffi::Error Measure(ffi::ThreadPool pool, int64_t vector_bits, Buffer scale, Buffer pull,
+                   Buffer grad, Buffer anchor, Buffer param, Result squares) {
   Call call{};
   call.pool = &pool, call.kernel = "measure";
   if (auto refusal = TakeGradient(call, scale, pull, grad, anchor, param)) return Refuse(refusal);
   const bool is_wide = scale.element_type() == ffi::F64;
-  if (!IsNumber(*squares, is_wide) || !IsNumber(*slope, is_wide)) return Refuse("unsupported dtypes");
+  if (!IsNumber(*squares, is_wide)) return Refuse("unsupported dtypes");
   Sums sums;
-  ffi::Error error =
-      *is_wanted.typed_data() ? RunWidest(call, vector_bits, sums) : ffi::Error::Success();
+  ffi::Error error = RunWidest(call, vector_bits, sums);
   Write(*squares, sums.update);
-  Write(*slope, sums.slope);
   return error;
 }
 
@@ -172,18 +164,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_step, cbopt::Step,
                                   .Arg<cbopt::Buffer>()
                                   .Arg<cbopt::Buffer>()
                                   .RemainingArgs()
-                                  .Ret<cbopt::Buffer>()
                                   .RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_measure, cbopt::Measure,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Attr<int64_t>("vector_bits")
-                                  .Arg<xla::ffi::BufferR0<xla::ffi::PRED>>()
                                   .Arg<cbopt::Buffer>()
                                   .Arg<cbopt::Buffer>()
                                   .Arg<cbopt::Buffer>()
                                   .Arg<cbopt::Buffer>()
                                   .Arg<cbopt::Buffer>()
-                                  .Ret<cbopt::Buffer>()
                                   .Ret<cbopt::Buffer>());
 #pragma GCC visibility pop

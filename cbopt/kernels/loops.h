@@ -77,7 +77,7 @@ Sums InParts(void* pool, int64_t size, int64_t grain, Part part, bool is_backwar
   });
   Sums total;
   for (const Sums& sums : parts) {
-    total.param += sums.param, total.update += sums.update, total.slope += sums.slope;
+    total.param += sums.param, total.update += sums.update;
   }
   return total;
 }

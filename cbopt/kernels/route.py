@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jax.typing import ArrayLike
 
 from cbopt._core.blocks import BLOCK, Blocks
 from cbopt._core.leaves import Adjustment, Leaf, Stepped
@@ -84,13 +83,7 @@ def squared_norm(param: jax.Array, grad: jax.Array, adjustment: Adjustment) -> j
     adjustment = adjustment._replace(anchor=None) if adjustment.pull is None else adjustment
     # Without an anchor the parameter is not read, and must not hold up its own step.
     leaf = Leaf(grad if adjustment.anchor is None else param, grad, {}, adjustment)
-    return (_measure if suits(leaf) else _measure_portably)(True, leaf)[0]
-
-
-def slope(param: jax.Array, grad: jax.Array, anchor: jax.Array, is_wanted: ArrayLike) -> jax.Array:
-    """⟨grad, param − anchor⟩. If it is not wanted, a kernel saves the work and gives zero."""
-    leaf = Leaf(param, grad, {}, Adjustment(anchor=anchor))
-    return (_measure if suits(leaf) else _measure_portably)(is_wanted, leaf)[1]
+    return (_measure if suits(leaf) else _measure_portably)(leaf)
 
 
 # Jitted, so that leaves of one shape share a trace and an eager loop compiles once.
@@ -105,13 +98,12 @@ def _run(kernel: str, reference: Reference, static: Any, numbers: list[Any], lea
 
 
 @jax.jit
-def _measure(is_wanted: ArrayLike, leaf: Leaf) -> tuple[jax.Array, ...]:
-    return _either(_call_measure, _measure_portably)(is_wanted, leaf)
+def _measure(leaf: Leaf) -> jax.Array:
+    return _either(_call_measure, _measure_portably)(leaf)
 
 
-def _measure_portably(_: ArrayLike, leaf: Leaf) -> tuple[jax.Array, ...]:
-    adjusted = leaf.adjustment.of(leaf.param, leaf.grad)
-    return jnp.sum(jnp.square(adjusted)), leaf.adjustment.slope(leaf.param, leaf.grad)
+def _measure_portably(leaf: Leaf) -> jax.Array:
+    return jnp.sum(jnp.square(leaf.adjustment.of(leaf.param, leaf.grad)))
 
 
 def _either(on_cpu: Callable[..., Any], portable: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,16 +137,14 @@ def _call_step(kernel: str, numbers: list[jax.Array], leaf: Leaf) -> Stepped:
     count, salt = leaf.dither or (0, 0)
     operands = [jnp.stack(numbers), jnp.int32(count), jnp.uint32(salt), *_gradient_operands(leaf)]
     operands.append(jnp.zeros(()) if leaf.after is None else leaf.after)
-    slope, *new = jax.ffi.ffi_call(
+    new = jax.ffi.ffi_call(
         STEP,
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (numbers[0], *in_place)],
-        input_output_aliases={len(operands) + i: 1 + i for i in range(len(in_place))},
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in in_place],
+        input_output_aliases={len(operands) + i: i for i in range(len(in_place))},
     )(*operands, *in_place, kernel=kernel, vector_bits=np.int64(VECTOR_BITS))
-    param, slots = jax.tree.unflatten(structure, new)
-    return Stepped(param, slots, slope)
+    return Stepped(*jax.tree.unflatten(structure, new))
 
 
-def _call_measure(is_wanted: jax.Array, leaf: Leaf) -> tuple[jax.Array, ...]:
-    call = jax.ffi.ffi_call(MEASURE, [jax.ShapeDtypeStruct((), leaf.dtype)] * 2)
-    operands = [is_wanted, *_gradient_operands(leaf), leaf.param]
-    return tuple(call(*operands, vector_bits=np.int64(VECTOR_BITS)))
+def _call_measure(leaf: Leaf) -> jax.Array:
+    call = jax.ffi.ffi_call(MEASURE, jax.ShapeDtypeStruct((), leaf.dtype))
+    return call(*_gradient_operands(leaf), leaf.param, vector_bits=np.int64(VECTOR_BITS))

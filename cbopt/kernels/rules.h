@@ -11,11 +11,11 @@ namespace cbopt::CBOPT_VARIANT {
 
 // One pass that calls rule.Step(tile, i) for each entry.
 template <typename T, typename Rule>
-Sums StepEach(const Call& call, const Rule& rule) {
+void StepEach(const Call& call, const Rule& rule) {
   const auto visit = [&](const Tile<T>& tile, Lanes<T>&, Lanes<T>&) {
     Loop(tile.size, [rule, tile](int64_t i) { rule.Step(tile, i); });
   };
-  return Pass<T>(call, kGrad | kParam | kSlots | kWrite | kSlope, visit);
+  Pass<T>(call, kGrad | kParam | kSlots | kWrite, visit);
 }
 
 template <typename T>
@@ -140,14 +140,14 @@ struct Lamb {
 
   // Moments that get rounded must wait for the second pass, which needs them as they were.
   template <bool kWaits>
-  Sums Run(const Call& call) const {
+  void Run(const Call& call) const {
     const auto measure = [this](const Tile<T>& x, Lanes<T>& param, Lanes<T>& update) {
       update.Add(x.size, [c = *this, x](int64_t i) {
         return Square(c.template Direction<true, !kWaits>(x, i));
       });
       param.Add(x.size, [x](int64_t i) { return Square(x.param[i]); });
     };
-    const Sums sums = Pass<T>(call, kGrad | kParam | kSlots | kSlope, measure);
+    const Sums sums = Pass<T>(call, kGrad | kParam | kSlots, measure);
     const T param_norm = std::sqrt(sums.param), update_norm = std::sqrt(sums.update);
     const bool has_ratio = use_trust_ratio != 0 && param_norm > 0 && update_norm > 0;
     const T size = has_ratio ? learning_rate * (param_norm / update_norm) : learning_rate;
@@ -157,7 +157,6 @@ struct Lamb {
       });
     };
     Pass<T>(call, (kWaits ? kGrad : 0) | kParam | kSlots | kWrite, step, true);
-    return sums;
   }
 };
 

@@ -16,7 +16,7 @@ struct Tile {
 };
 
 // What a pass does, as bits. With kCached it has just read the same entries.
-enum Access { kGrad = 1, kParam = 2, kSlots = 4, kWrite = 8, kSlope = 16, kCached = 32 };
+enum Access { kGrad = 1, kParam = 2, kSlots = 4, kWrite = 8, kCached = 16 };
 
 template <typename T, int kPiece = 128>
 class Tiles {
@@ -25,7 +25,7 @@ class Tiles {
       : call_(call),
         access_(access),
         slot_count_(access & kSlots ? call.slot_count : 0),
-        has_anchor_(call.anchor.size > 0 && access & kGrad && (call.pull != 0 || access & kSlope)),
+        has_anchor_(call.anchor.size > 0 && access & kGrad && call.pull != 0),
         has_param_(access & kParam || has_anchor_) {
     if (call.is_stochastic && access & kWrite) {
       for (int stream = 0; stream <= slot_count_; ++stream) noises_[stream].Draw(call, stream);
@@ -49,8 +49,6 @@ class Tiles {
       if (access_ & kWrite) Store(tile);
     }
   }
-
-  double Slope() const { return slope_.Total(); }
 
  private:
   Tile<T> Load(int64_t begin, int64_t size) {
@@ -77,14 +75,10 @@ class Tiles {
   const T* Adjusted(const T* grad, const T* param, const T* anchor, int64_t size) {
     const T scale = call_.scale, pull = call_.pull;
     T* adjusted = adjusted_;
-    if (has_anchor_ && access_ & kSlope) {
-      slope_.Add(size, [=](int64_t i) { return grad[i] * (param[i] - anchor[i]); });
-    }
-    if (has_anchor_ && pull != 0) {
+    if (has_anchor_) {
       Loop(size, [=](int64_t i) { adjusted[i] = scale * grad[i] + pull * (param[i] - anchor[i]); });
       return adjusted;
     }
-    if (scale == 1) return grad;
     Loop(size, [=](int64_t i) { adjusted[i] = scale * grad[i]; });
     return adjusted;
   }
@@ -143,7 +137,6 @@ class Tiles {
   const bool has_anchor_, has_param_;
   NoiseLine noises_[1 + kMostSlots];
   Prefetcher<kPiece> prefetcher_;
-  Lanes<T> slope_;
   alignas(64) T param_[kTile], grad_[kTile], anchor_[kTile], slots_[kMostSlots][kTile];
   alignas(64) T adjusted_[kPiece];
   const T* anchors_ = anchor_;
@@ -156,7 +149,7 @@ Sums Pass(const Call& call, int access, Visit visit, bool is_backwards = false) 
     Tiles<T> tiles(call, access);
     Lanes<T> param, update;
     tiles.Walk(begin, end, [&](const Tile<T>& tile) { visit(tile, param, update); });
-    return Sums{param.Total(), update.Total(), tiles.Slope()};
+    return Sums{param.Total(), update.Total()};
   };
   return InParts(call.pool, call.grad.size, kChunk, part, is_backwards);
 }

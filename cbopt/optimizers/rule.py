@@ -104,10 +104,9 @@ def _stored(leaf: Leaf, delta: jax.Array, new: Slots, additive: bool) -> Stepped
         name: formats.write(name, new[name], leaf.slots[name], dither, stream)
         for stream, name in enumerate(sorted(leaf.slots), 1)
     }
-    slope = leaf.adjustment.slope(param, leaf.grad).astype(delta.dtype)
     if additive and (dither is None or param.dtype.itemsize > 2):
-        return Stepped(delta, slots, slope)
+        return Stepped(delta, slots)
     result = rounded(param.astype(delta.dtype) + delta, param.dtype, dither)
     # An update that leads exactly to the rounded weight survives `apply_updates`.
     result = result.astype(delta.dtype) - param.astype(delta.dtype) if additive else result
-    return Stepped(result, slots, slope)
+    return Stepped(result, slots)
