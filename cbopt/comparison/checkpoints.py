@@ -44,12 +44,19 @@ def restore(manager: ocp.CheckpointManager, step: int, target: PyTree) -> PyTree
     leaves, structure = jax.tree.flatten(target)
     try:
         arrays = manager.restore(step, args=ocp.args.StandardRestore())
+        if "curves" in arrays:
+            raise InputError(
+                f"{manager.directory}: an earlier release began this comparison, and its methods "
+                f"have changed since; finish it with that release, or {_ELSEWHERE}"
+            )
         if arrays.keys() != {str(i) for i, x in enumerate(leaves) if np.size(x)}:
-            raise ValueError("it holds other arrays, or another release of cbopt wrote it")
+            raise ValueError("it holds other arrays")
         found = checksum([arrays[name] for name in sorted(arrays)])
         if manager.metadata(step).custom_metadata != {"crc": found}:
             raise ValueError("its numbers are not those that were saved")
         filled = [_like(x, arrays[str(i)]) if np.size(x) else x for i, x in enumerate(leaves)]
+    except InputError:
+        raise
     except Exception as error:  # orbax and tensorstore raise many kinds, the bare one among them
         cause = str(error).partition("\n")[0][:200]
         raise InputError(

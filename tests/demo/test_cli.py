@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from cbopt.comparison import checkpoints
@@ -45,7 +46,6 @@ def test_every_method_runs_and_makes_a_difference(tmp_path):
         "selective_reinit": ":every=4,fraction=0.2",
         "clip_weights": ":kappa=1",
         "snr": ":threshold=0.999",
-        "rewind": ":threshold=0",
     }
     labels = [name + sooner.get(name, "") for name in methods.NAMES]
     assert (
@@ -53,9 +53,10 @@ def test_every_method_runs_and_makes_a_difference(tmp_path):
         == 0
     )
     results = numbers(tmp_path / "regression.json")
-    assert len({curves["weight_magnitude"][:, -1].sum() for curves in results.values()}) == len(
-        labels
-    )
+    # So short a run is healthy, and these two leave its weights alone.
+    assert all(results.pop(name)["total_pull"].max() == 0 for name in ("rewind", "plastic"))
+    ends = {curves["weight_magnitude"][:, -1].sum() for curves in results.values()}
+    assert len(ends) == len(labels) - 2
 
 
 @pytest.mark.slow
@@ -98,6 +99,13 @@ def test_an_output_that_cannot_be_written_fails_before_training(tmp_path, capsys
     assert demo(*TINY, "--out", tmp_path) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "regression.png" in line and not (tmp_path / "regression.json").exists()
+
+
+def test_a_comparison_of_an_earlier_release_is_not_called_damaged(tmp_path):
+    with checkpoints.open_checkpoints(tmp_path, {}) as manager:
+        manager.save(1, args=ocp.args.StandardSave({"curves": np.ones(3)}))
+        with pytest.raises(ValueError, match="finish it with that release"):
+            checkpoints.restore(manager, 1, [np.ones(3)])
 
 
 def test_a_checkpoint_with_a_changed_byte_is_refused(tmp_path):

@@ -79,7 +79,7 @@ def test_the_comparison_reports_and_resumes(tmp_path, monkeypatch, capsys):
     options = ["--problems", "regression-tanh", "--out", str(tmp_path)]
     compare_methods.main(options)
     first = capsys.readouterr().out
-    plain = cbopt.suite.run("regression-tanh", seeds=16)["score"]
+    plain = cbopt.suite.run("regression-tanh", seeds=16, first_seed=1000)["score"]
     assert f"{plain.mean():.2f}±{plain.std(ddof=1) / 4:.2f}" in first
     assert (tmp_path / "suite.png").read_bytes().startswith(b"\x89PNG")
     monkeypatch.delattr("cbopt.suite.training.Trainer.metrics")
