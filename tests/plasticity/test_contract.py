@@ -95,9 +95,9 @@ def test_equinox(name):
 
 @each_method
 def test_other_leaves_are_left_alone(name):
-    others = {"frozen": jnp.full((2, 2), 9.0), "index": jnp.arange(3), "empty": jnp.zeros((0, 2))}
+    others = {"kernel": jnp.full((2, 2), 9.0), "index": jnp.arange(3), "empty": jnp.zeros((0, 2))}
     params = PARAMS | {"others": others}
-    grads = PARAMS | {"others": others | {"frozen": None, "index": None}}
+    grads = PARAMS | {"others": others | {"kernel": None, "index": None}}
     tx = build(name)
     step = contract.stepper(tx, {"activations": {"h0": HIDDEN}})
     new, state = step(*step(params, tx.init(params), grads), grads)
