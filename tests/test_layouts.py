@@ -80,18 +80,18 @@ def test_the_tree_shows_what_the_model_does(name):
 
 
 @pytest.mark.parametrize(
-    ("network", "x", "tables"),
+    ("network", "x", "head", "tables"),
     [
-        (MLP((3, 4, 4, 2), norm=True), jnp.ones((2, 3)), set()),
-        (ConvNet(8, 3), jnp.ones((2, 64)), set()),
-        (Transformer(9, 5, 8), TOKENS, {"tokens"}),
+        (MLP((3, 4, 4, 2), norm=True), jnp.ones((2, 3)), "2", set()),
+        (ConvNet(8, 3), jnp.ones((2, 64)), "3", set()),
+        (Transformer(9, 5, 8), TOKENS, "head", {"tokens"}),
     ],
 )
-def test_roles_in_the_suites_networks(network, x, tables):
+def test_roles_in_the_suites_networks(network, x, head, tables):
     shapes = jax.eval_shape(network.init, KEY)
     found = cbopt.find_matrices(lambda p, x: network.apply(p, x)[0], shapes, x)
     roles = {path: "hidden" for path in leaves_by_path(shapes) if path.endswith("kernel")}
-    roles |= {f"{layer}/kernel": "head" for layer in network.output_layers()}
+    roles[f"{head}/kernel"] = "head"
     assert {p: m.role for p, m in found.items()} == roles | dict.fromkeys(tables, "embedding")
 
 

@@ -115,6 +115,7 @@ def test_a_series_from_scan_logs_prints_and_plots():
     assert [bar.get_width() for bar in series._series()[0].plot().axes[1].patches] == [3 / 8]
 
 
+@pytest.mark.slow
 def test_the_direct_test_tells_a_dead_network_from_a_fresh_one():
     fresh = {"w": normal(6, 256), "b": np.zeros(256, "f4"), "out": normal(256, 1)}
     dead = cbopt.probe(mlp(jax.nn.relu), fresh | {"b": fresh["b"] - 99}, X, fresh=fresh)

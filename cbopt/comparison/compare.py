@@ -1,6 +1,7 @@
 """`compare`: a paired trial of transformations on the user's own model and stream."""
 
 import contextlib
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -130,6 +131,8 @@ def compare(
     ends = _counts("ends", ends, tests[0], "held_out", 0)
 
     is_by_seed = callable(stream) and not hasattr(stream, "__iter__")
+    if is_by_seed and not inspect.signature(stream).parameters:
+        raise ValueError("stream is a function, so it must take the seed: lambda seed: batches.")
     sources = [streams.opened(x) for x in (map(stream, numbers) if is_by_seed else [stream])]
     known = sources[0][1]
     if steps is not None and known is not None and known < steps:
@@ -157,7 +160,8 @@ def compare(
                 "held_out": list(tests[0]),
                 "the checksum of held_out": checkpoints.checksum(tests),
                 **{
-                    f"the checksum of a step of {k!r}": x.fingerprint() for k, x in trainers.items()
+                    f"the checksum of the model, loss and transformation of {k!r}": x.fingerprint()
+                    for k, x in trainers.items()
                 },
             }
             manager = stack.enter_context(checkpoints.open_checkpoints(Path(checkpoint), settings))

@@ -125,7 +125,9 @@ class Comparison:
         if "forgetting" in self._measures() and not self.ends:
             notes.append("For backward transfer, say when each set's data end, with `ends=`.")
         if late := [escaped(name) for name, end in self.ends.items() if end > self.steps[-1]]:
-            notes.append(f"The stream ended before the data of {', '.join(late)} were to.")
+            notes.append(
+                f"ends= is past the stream for {', '.join(late)}, which do not count as old."
+            )
         for name, steps in self.diverged.items():
             if steps:
                 when = ", ".join(f"seed {seed} by step {step}" for seed, step in steps.items())

@@ -84,7 +84,8 @@ def slots_at(rule: Rule, fields: Fields, path: str, param: jax.Array) -> dict[st
     if shapes != expected:
         raise ValueError(
             f"The state does not fit the parameter {path!r}: expected the shapes {expected}, got "
-            f"{shapes}. Make the state with this optimizer's init, on these parameters."
+            f"{shapes}. Make the state with this optimizer's init, on these parameters. If the "
+            "model has grown, carry it over with cbopt.adopt_state(tx, params, state)."
         )
     for slot in slots.values():
         if isinstance(slot, Blocks) and np.shape(slot.scales) != scales_shape(param.shape):

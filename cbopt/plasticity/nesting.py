@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
-from cbopt._core.paths import PyTree, leaf_paths
+from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path
 from cbopt.plasticity.gradients import Gradients
 from cbopt.plasticity.method import Method, overrides
 from cbopt.plasticity.moments.followers import Follower
@@ -130,6 +131,22 @@ def split(stages: Sequence[Stage], state: Any) -> list[Any]:
         states.append(state._replace(inner_state=None))
         state = state.inner_state
     return [*states, state]
+
+
+def check_anchors(stages: Sequence[Stage], states: Sequence[Any], params: PyTree) -> None:
+    """Raises if the model has grown since a method copied its weights."""
+    for stage, state in zip(stages, states, strict=False):
+        if not isinstance(stage, Method):
+            continue
+        weights = leaves_by_path(params)
+        for field in (field for field, role in stage.roles.items() if role == "anchor"):
+            for path, copy in leaves_by_path(getattr(state, field)).items():
+                if path in weights and np.shape(copy) != np.shape(weights[path]):
+                    raise ValueError(
+                        f"{stage.name}'s state is for a {path!r} of shape {np.shape(copy)}, but "
+                        f"it has {np.shape(weights[path])}. If the model has grown, carry the "
+                        "state over with cbopt.adopt_state(tx, params, state)."
+                    )
 
 
 def join(stages: Sequence[Stage], states: Sequence[Any]) -> optax.OptState:

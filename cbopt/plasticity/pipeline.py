@@ -127,6 +127,7 @@ class Nest:
         if additive and self.writers and not trial:
             self._refuse_spoilers(params)
         states = nesting.split(self.stages, state)
+        nesting.check_anchors(self.stages, states, params)
         tuning = stepping.tuning_of(self.optimizer)
         step = self._begin(params, grads, extra)
         step, adjusted, extras = self._gradient_stages(step, states, Gradients(params, grads))

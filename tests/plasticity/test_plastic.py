@@ -225,6 +225,7 @@ def test_bad_arguments(build, message):
         build(optax.sgd(0.1))
 
 
+@pytest.mark.slow
 def test_plastic_keeps_fitting_random_labels(tmp_path):
     rng = np.random.default_rng(0)
     np.savez(tmp_path / "d.npz", x_train=rng.random((999, 8, 8)), y_train=np.arange(999) % 10)

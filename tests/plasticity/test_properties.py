@@ -94,6 +94,7 @@ def check(wiring, rate, maturity, every, cap):
     return sum(group.replacements for group in cbopt.report(state).values())
 
 
+@pytest.mark.slow
 def test_a_wiring_with_every_feature():
     """Spelled out, since the first examples that hypothesis draws are its simplest."""
     shapes = {"w0": (14, 2, 2), "w1": (2, 7, 9), "w2": (8, 2, 2), "b0": (2, 3), "b1": (2, 4)}

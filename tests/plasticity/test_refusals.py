@@ -101,3 +101,10 @@ def test_at_trace_time(changes, message):
 def test_report_of_a_plain_optimizer():
     with pytest.raises(ValueError, match="holds no state of plastic, continual_backprop"):
         cbopt.report(SGD.init(PARAMS))
+
+
+@pytest.mark.parametrize("tx", [cbopt.adam(0.1), cbopt.plastic(optax.adam(0.1), key=KEY)])
+def test_a_model_that_has_grown_is_sent_to_adopt_state(tx):
+    state, grown = tx.init({"head": jnp.ones((3, 2))}), {"head": jnp.ones((3, 4))}
+    with pytest.raises(ValueError, match=r"'head'.*adopt_state"):
+        cbopt.step(tx, grown, state, grown)

@@ -41,6 +41,7 @@ def trained(tx, params):
     return step(step(TrainState.create(apply_fn=None, params=params, tx=tx)))
 
 
+@pytest.mark.slow
 def test_one_transformation_serves_actor_stacked_critics_and_temperature():
     tx = method([ACTOR_UNITS, CRITIC_UNITS])
     actor, critics = trained(tx, ACTOR_PARAMS), trained(tx, CRITICS)
