@@ -14,6 +14,14 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
+def kept_whole(x: jax.Array) -> jax.Array:
+    """`x` on every device of an Auto mesh, so that it hands no sharding on to what it meets."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.are_all_axes_auto:
+        return x
+    return jax.lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec()))
+
+
 def has_one_device() -> bool:
     """Whether tensors can be joined and indexed at no risk of being moved or gathered."""
     return jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty

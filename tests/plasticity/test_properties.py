@@ -108,7 +108,7 @@ def test_a_wiring_with_every_feature():
     assert check((zeros, units, (2,)), rate=3 / 16, maturity=2, every=2, cap=None) > 20
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_random_wirings():
     @hypothesis.settings(max_examples=30, derandomize=True, deadline=None, database=None)
     @hypothesis.given(

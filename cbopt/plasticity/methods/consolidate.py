@@ -155,10 +155,8 @@ class _Consolidate(Method):
     def weights(self, step: Step, state: ConsolidateState) -> tuple[Step, ConsolidateState]:
         anchors, importance = leaves_by_path(state.anchor), leaves_by_path(state.importance)
         new = {path: widen(x) for path, x in step.weights.items() if path in anchors}
-        # A reset puts a weight on its anchor, and that leap is no step of the optimizer's.
         moves = {
-            path: jnp.where(x == widen(anchors[path]), 0, x - widen(step.old[path]))
-            for path, x in new.items()
+            path: _step(widen(step.old[path]), x, widen(anchors[path])) for path, x in new.items()
         }
         if self.is_path:
             grads = _of_one_size(_gradients(step, anchors))
@@ -203,6 +201,12 @@ def _has_changed(evidence: Evidence) -> jax.Array:
     """Where a task was learnt without error, the scale-blind view is large all along."""
     leaps = jnp.minimum(evidence.score[0], evidence.trend[0]) > _LEAP
     return (evidence.strength > _CHANGE) | (leaps & (evidence.trend[1] > _SOME_AGREEMENT))
+
+
+def _step(old: jax.Array, new: jax.Array, anchor: jax.Array) -> jax.Array:
+    """A reset puts a weight on its anchor, to rounding. That leap is no step of the optimizer's."""
+    rounding = 16 * jnp.finfo(new.dtype).eps * (jnp.abs(old) + jnp.abs(new))
+    return jnp.where(jnp.abs(new - anchor) <= rounding, 0, new - old)
 
 
 def _way_back(gap: jax.Array, pull: jax.Array) -> jax.Array:

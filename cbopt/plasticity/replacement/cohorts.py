@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbopt._core.meshes import kept_whole
 from cbopt._core.paths import PyTree
 from cbopt.plasticity import stacking
 from cbopt.plasticity.replacement import measuring
@@ -29,7 +30,7 @@ class Cohort:
     def take(self, stacks: Mapping[str, PyTree]) -> PyTree:
         """Its members' rows, or `None` if their stack is missing."""
         if len(self.rows) == 1:
-            return jax.tree.map(lambda x: x[self.rows[0]], stacks.get(self.key))
+            return jax.tree.map(lambda x: kept_whole(x[self.rows[0]]), stacks.get(self.key))
         return jax.tree.map(lambda x: _rows(x, self.rows), stacks.get(self.key))
 
     def map(
@@ -71,10 +72,10 @@ def packed(
 
     def joined(own: list[Cohort], stack: jax.Array, *parts: jax.Array) -> jax.Array:
         order = [row for cohort in own for row in cohort.rows]
-        pieces = [x.reshape(-1, *stack.shape[1:]) for x in parts]
+        pieces = [kept_whole(x.reshape(-1, *stack.shape[1:])) for x in parts]
         if rest := [row for row in range(len(stack)) if row not in order]:
             pieces.append(_rows(stack, rest))
-        return _rows(jnp.concatenate(pieces), np.argsort(order + rest).tolist())
+        return kept_whole(_rows(jnp.concatenate(pieces), np.argsort(order + rest).tolist()))
 
     new = dict(old)
     for indices in stacking.sorts(range(len(cohorts)), lambda index: cohorts[index].key):
