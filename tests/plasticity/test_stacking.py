@@ -116,7 +116,7 @@ CLIP = optax.clip_by_global_norm(1.0)
         (lambda _: cbopt.adamw(0.1, state_dtype=jnp.bfloat16, rounding="stochastic"), 0, 0),
         (lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), 0, 3),
         (lambda units: eager(ADAM, units, sample_every=8), 1, 0),
-        (lambda _: cbopt.plastic(ADAM, key=KEY), 1, 6),
+        (lambda _: cbopt.plastic(ADAM, key=KEY), 1, 2),
         (lambda units: cbopt.plastic(ADAM, units, key=KEY), 1, 2),  # of the output layer alone
     ],
 )

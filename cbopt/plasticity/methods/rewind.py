@@ -177,7 +177,7 @@ class Rewind(Method):
 
     def gradient(self, step: Step, state: RewindState) -> tuple[Terms, RewindState]:
         anchors = leaves_by_path(state.anchor)
-        watched = self._outputs(step, anchors) or anchors.keys()
+        watched = self._outputs(step, anchors) or _stand_in(step, anchors)
         sums = (_slope(step, p, anchors[p]) for p in sorted(watched) if p in step.grads)
         evidence = after_reading(state.evidence, *sum(sums, jnp.zeros(2, jnp.float32)))
         old = state.actions
@@ -250,6 +250,13 @@ def _as_flag(active: Any) -> jax.Array:
             f"such a flag; got {active!r}."
         )
     return jnp.array(active, bool)
+
+
+def _stand_in(step: Step, anchors: Tensors) -> list[str]:
+    """What to watch for an unknown output: the smallest matrix, since a change shows in each."""
+    shapes = {p: step.shards[p].whole_shape for p in sorted(anchors) if p not in step.frozen}
+    matrices = [path for path, shape in shapes.items() if len(shape) > 1]
+    return [min(matrices, key=lambda path: math.prod(shapes[path]))] if matrices else list(shapes)
 
 
 def _total(step: Step, path: str, x: jax.Array) -> jax.Array:
