@@ -6,6 +6,7 @@ EXTRAS ?= test,lint
 PINS ?=
 TESTS ?= cbopt tests
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
+FORTUNES ?= /usr/share/games/fortunes
 RUN = $(VENV)/bin/python -m
 PYTEST = $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard cbopt/kernels/*.cc cbopt/kernels/*.h)
@@ -85,3 +86,11 @@ $(VENV)/with-%: $(VENV)/installed
 	  print(*project["optional-dependencies"]["$*"], sep="\n")' >$@.txt
 	$(RUN) pip install --quiet -r $@.txt $(PINS)
 	touch $@
+
+# The texts of the long runs, from Debian's fortunes-cs, -de, -eo, -es, -it and -pl.
+build/languages:
+	mkdir -p $@.new
+	for language in cs de eo es it pl; do \
+	  files=$$(find $(FORTUNES)/$$language -maxdepth 1 -type f ! -name '*.dat') && \
+	  cat $$(echo "$$files" | LC_ALL=C sort) >$@.new/$$language.txt || exit; done
+	mv $@.new $@

@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         "--data",
         type=Path,
         help="images: a folder of MNIST-format files, or a Keras-style .npz; text: a file, in "
-        "place of Python's own help topics",
+        "place of Python's own help topics; languages: a folder with a .txt file for each",
     )
     demo.add_argument("--out", type=Path, default=Path("cbopt-results"), help="(%(default)s)")
     demo.add_argument("--checkpoint", type=Path, metavar="DIR", help="save here, and resume")
@@ -85,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
         setting(name, text, type=int, metavar="N")
     setting("optimizer", "the inner optimizer")
     setting("learning_rate", "its step size", type=float, metavar="LR")
+    setting("weight_decay", "its decay, decoupled in Adam", type=float, metavar="WD")
     setting("flip", "regression: slow bits that change between tasks (one)")
     setting("target", "regression: whose thresholds to use (code)")
     return parser
@@ -95,8 +96,10 @@ def _flag(name: str) -> str:
 
 
 def _problems() -> str:
+    shown: tuple[str, ...]
     shown = ("seeds", "tasks", "examples", "batch_size", "width", "optimizer", "learning_rate")
-    rows = [["problems and defaults:", *shown[:3], "batch", "width", "optimizer", "rate", "data"]]
+    shown += ("weight_decay",)
+    rows = [["problems:", *shown[:3], "batch", "width", "optimizer", "rate", "decay", "data"]]
     for name, entry in catalogue.ENTRIES.items():
         data = entry.data or ""
         rows.append([f"  {name}", *(str(entry.defaults[option]) for option in shown), data])
@@ -115,15 +118,16 @@ def _check_writable(*files: Path) -> None:
 
 
 def _run(problem: str, data: Path | None, out: Path, checkpoint: Path | None, **given: Any) -> None:
-    cure = "continual_backprop" if problem in catalogue.PAPER else "plastic"
-    labels = given.pop("methods") or ["backprop", cure]
+    labels = given.pop("methods") or ["backprop", *catalogue.ENTRIES[problem].cures]
     if len(set(labels)) < len(labels):
         raise InputError("--methods names one method twice")
     loaded = catalogue.load(problem, data, {k: x for k, x in given.items() if x is not None}, _flag)
     settings: dict[str, Any] = {"problem": problem, "methods": labels, **loaded.settings}
     trainers = {}
     for label in labels:
-        method = methods.parse(label, settings["optimizer"], settings["learning_rate"])
+        method = methods.parse(
+            label, settings["optimizer"], settings["learning_rate"], settings["weight_decay"]
+        )
         trainers[label] = method.trainer(loaded.problem, loaded.seeds)
         try:
             jax.eval_shape(trainers[label].start)

@@ -63,13 +63,16 @@ class Method:
         self, problem: Problem, key: jax.Array, **numbers: jax.Array
     ) -> optax.GradientTransformation:
         options, wrapper = dict(self.options) | numbers, _WRAPPERS[self.name][0]
-        learning_rate, decay = options.pop("learning_rate"), options.pop("weight_decay", 0.0)
+        learning_rate, decay = options.pop("learning_rate"), options.pop("weight_decay")
         inner = OPTIMIZERS[self.optimizer](problem.schedule(learning_rate), weight_decay=decay)
+        inner = problem.clipped(inner)
         if wrapper is None:
             return inner
         if self.name == "reset_layers":
             options = {"every": problem.steps, "fresh": problem.network.init} | options
         takes = inspect.signature(wrapper).parameters
+        if not problem.gives_activations and self.name == "continual_backprop":
+            options = {"utility": "gradient"} | options
         if "matrices" in takes:
             options["matrices"] = _matrices(problem.network)
         units = problem.network.units()
@@ -86,7 +89,7 @@ def _matrices(network: Network) -> dict[str, cbopt.Matrix]:
     return cbopt.find_matrices(lambda *x: network.apply(*x)[0], params, network.example())
 
 
-def parse(label: str, optimizer: str, learning_rate: float) -> Method:
+def parse(label: str, optimizer: str, learning_rate: float, weight_decay: float = 0.0) -> Method:
     name, _, settings = label.partition(":")
     if name not in _WRAPPERS:
         raise InputError(f"--methods: there is no {name!r}; choose from {', '.join(NAMES)}")
@@ -104,9 +107,8 @@ def parse(label: str, optimizer: str, learning_rate: float) -> Method:
         given[option] = _value(text)
     if "fraction" in given:
         defaults = {}
-    return Method(
-        name, optimizer, tuple(({"learning_rate": learning_rate} | defaults | given).items())
-    )
+    inner = {"learning_rate": learning_rate, "weight_decay": weight_decay}
+    return Method(name, optimizer, tuple((inner | defaults | given).items()))
 
 
 def _value(text: str) -> Any:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import psutil
 
 from cbopt.comparison.errors import InputError
-from cbopt.suite import images, language, ordinary, regression, vision
+from cbopt.suite import images, language, languages, ordinary, regression, vision
 from cbopt.suite.dqn import DQN
 from cbopt.suite.ppo import PPO
 from cbopt.suite.problem import Problem
@@ -21,25 +21,38 @@ from cbopt.suite.training import MEASURES, OPTIMIZERS
 
 
 class Entry(NamedTuple):
-    """A problem as a user names it. With `side`, images are reduced to that many grey pixels."""
+    """A problem as a user names it. With `side`, images are reduced to that many grey pixels.
+
+    `cures` are what the demo sets beside the plain optimizer, unless it is given methods.
+    """
 
     title: str
     make: Callable[..., Problem]
-    data: Literal["images", "text"] | None
+    data: Literal["images", "text", "languages"] | None
     defaults: Mapping[str, Any]
     side: int | None = None
+    cures: tuple[str, ...] = ("plastic",)
 
 
 def _defaults(
     tasks: int, examples: int, batch_size: int = 16, width: int = 32, **others: Any
 ) -> dict[str, Any]:
     sizes = {"tasks": tasks, "examples": examples, "batch_size": batch_size, "width": width}
-    return {"seeds": 3, **sizes, "optimizer": "adam", "learning_rate": 0.01} | others
+    optimizer = {"optimizer": "adam", "learning_rate": 0.01, "weight_decay": 0.0}
+    return {"seeds": 3, **sizes, **optimizer} | others
 
 
 def _everyday(title: str, make: Callable[..., Problem], tasks: int) -> Entry:
     defaults = _defaults(tasks, 16_000, 32, 64, learning_rate=0.001)
     return Entry(title, make, "images", defaults, ordinary.SIDE)
+
+
+def _rejax_ppo(examples: int, batch_size: int, width: int) -> Problem:
+    try:
+        from cbopt.suite.rejax_ppo import RejaxPPO
+    except ModuleNotFoundError as error:
+        raise InputError(f"long-ppo needs rejax: pip install 'cbopt[rl]' ({error})") from error
+    return RejaxPPO(examples, batch_size, width)
 
 
 _SLOW_BITS = {"seeds": 30, "optimizer": "sgd", "flip": "one", "target": "code"}
@@ -50,12 +63,14 @@ PAPER = {
         regression.SlowBits,
         None,
         _defaults(100, 10_000, 1, 5, **_SLOW_BITS),
+        cures=("continual_backprop",),
     ),
     "permuted": Entry(
         "Permuted images",
         vision.PermutedOnce,
         "images",
         _defaults(50, 10_000, 16, 100, learning_rate=0.001),
+        cures=("continual_backprop",),
     ),
 }
 # Plasticity is lost within seconds, since the networks are small and the rates high.
@@ -120,8 +135,29 @@ ORDINARY = {
         _defaults(40, 80_000, learning_rate=0.001),
     ),
 }
+# Real sizes. The rate and the decay are the plain optimizer's best in benchmarks/long_runs.py.
+LONG = {
+    "long-images": Entry(
+        "Online permuted images",
+        vision.LongPermuted,
+        "images",
+        _defaults(100, 5000, 1, 300, seeds=2, learning_rate=1e-4, weight_decay=0.0),
+    ),
+    "long-languages": Entry(
+        "A cycle of languages",
+        languages.LanguageCycle,
+        "languages",
+        _defaults(20, 2000, 4, 128, seeds=2, learning_rate=1e-3, weight_decay=0.0),
+    ),
+    "long-ppo": Entry(
+        "rejax's PPO on a shifting CartPole",
+        _rejax_ppo,
+        None,
+        _defaults(30, 40_000, 100, 64, seeds=12, learning_rate=7.5e-4, weight_decay=0.0),
+    ),
+}
 SUITE = CHANGING | CONTROLS | ORDINARY
-ENTRIES = PAPER | SUITE
+ENTRIES = PAPER | SUITE | LONG
 CHOICES = {"optimizer": tuple(OPTIMIZERS), "flip": ("one", "all"), "target": ("code", "paper")}
 
 
@@ -163,6 +199,14 @@ def load(
     if entry.data == "text":
         arrays = language.load(data)
         settings["data_checksum"] = zlib.crc32(arrays.tobytes())
+    elif entry.data == "languages":
+        if data is None:
+            raise InputError(
+                f"{name} needs {spell('data')}, a folder with a .txt file for each language; in a "
+                "clone, `make build/languages` makes one from Debian's fortunes"
+            )
+        arrays = languages.load(data)
+        settings["data_checksum"] = zlib.crc32(arrays.tokens.tobytes())
     elif entry.data is not None:
         if data is None:
             raise InputError(
@@ -204,5 +248,7 @@ def _check(problem: str, option: str, value: Any, spelt: str) -> None:
     if option in CHOICES:
         if value not in CHOICES[option]:
             raise InputError(f"{spelt} must be one of {', '.join(CHOICES[option])}; got {value!r}")
-    elif option != "learning_rate" and not (isinstance(value, int) and least <= value <= 10**9):
+    elif option in ("learning_rate", "weight_decay"):
+        return  # The optimizer checks them.
+    elif not (isinstance(value, int) and least <= value <= 10**9):
         raise InputError(f"{spelt} must be from {least} to 10^9; got {value!r}")

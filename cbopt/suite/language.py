@@ -18,19 +18,28 @@ _PASSAGE = 256
 Windows = tuple[jax.Array, jax.Array]
 
 
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text.lower()).split())
+
+
+def read(file: Path, least: int) -> str:
+    """The text in lower case, with composed accents and single spaces."""
+    try:
+        text = _plain(file.expanduser().read_text(encoding="utf-8-sig"))
+    except (UnicodeDecodeError, OSError) as error:
+        raise InputError(f"{file}: expected a file of UTF-8 text ({error})") from error
+    if len(text) < least:
+        raise InputError(f"{file}: it has {len(text)} characters; give {least} or more")
+    return text
+
+
 def load(source: Path | None) -> np.ndarray:
     """A file's text, or Python's own help topics, as tokens. Rare characters share the last."""
     if source is None:
-        text = " ".join(topic for _, topic in sorted(pydoc_data.topics.topics.items()))
+        text = _plain(" ".join(topic for _, topic in sorted(pydoc_data.topics.topics.items())))
     else:
-        try:
-            text = source.expanduser().read_text(encoding="utf-8-sig")
-        except (UnicodeDecodeError, OSError) as error:
-            raise InputError(f"{source}: expected a file of UTF-8 text ({error})") from error
-    text = unicodedata.normalize("NFC", text.lower())
-    codes = np.frombuffer(" ".join(text.split()).encode("utf-32-le"), np.uint32)
-    if len(codes) < 2 * _PASSAGE:
-        raise InputError(f"{source}: it has {len(codes)} characters; give {2 * _PASSAGE} or more")
+        text = read(source, 2 * _PASSAGE)
+    codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     _, kinds, counts = np.unique(codes, return_inverse=True, return_counts=True)
     ranks = np.argsort(np.argsort(-counts, kind="stable"))
     return np.minimum(ranks[kinds], VOCABULARY - 1).astype(np.int32)

@@ -151,50 +151,64 @@ def _convolve(layer: Layer, x: jax.Array, stride: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Transformer:
-    """One causal block, with layer norms first, two heads and a GELU layer."""
+    """Causal blocks with layer norms first. Their GELU layers are `expansion` times as wide."""
 
     vocabulary: int
     context: int
     width: int
+    blocks: int = 1
+    heads: int = 2
+    expansion: int = 2
+
+    @property
+    def _suffixes(self) -> list[str]:
+        return [str(block) for block in range(self.blocks)] if self.blocks > 1 else [""]
 
     def init(self, key: jax.Array) -> PyTree:
-        d = self.width
-        shapes = dict.fromkeys(("query", "key", "value", "merge"), (d, d))
-        shapes |= {"up": (d, 2 * d), "down": (2 * d, d), "head": (d, self.vocabulary)}
+        d, wide = self.width, self.expansion * self.width
+        block = dict.fromkeys(("query", "key", "value", "merge"), (d, d))
+        block |= {"up": (d, wide), "down": (wide, d)}
+        shapes = {name + n: shape for n in self._suffixes for name, shape in block.items()}
+        shapes["head"] = d, self.vocabulary
         token_key, place_key, *keys = jax.random.split(key, 2 + len(shapes))
         return {
             "tokens": jax.random.normal(token_key, (self.vocabulary, d)) / d**0.5,
             "places": jax.random.normal(place_key, (self.context, d)) / d**0.5,
-            "norms": [{"scale": jnp.ones(d)} for _ in range(3)],
+            "norms": [{"scale": jnp.ones(d)} for _ in range(2 * self.blocks + 1)],
             **{name: _layer(k, shapes[name], 1) for k, name in zip(keys, shapes, strict=True)},
         }
 
     def apply(self, params: PyTree, x: jax.Array) -> tuple[jax.Array, Hidden]:
-        def norm(index: int, stream: jax.Array) -> jax.Array:
-            return jax.nn.standardize(stream) * params["norms"][index]["scale"]
-
+        scales, hidden = (norm["scale"] for norm in params["norms"]), {}
         stream = (params["tokens"][x] + params["places"]).reshape(-1, self.width)
-        q, k, v = (
-            _dense(params[name], norm(0, stream)).reshape(*x.shape, 2, -1)
-            for name in ("query", "key", "value")
-        )
-        scores = jnp.einsum("bthd,bshd->bhts", q, k) / q.shape[-1] ** 0.5
-        weights = jax.nn.softmax(jnp.where(jnp.tri(self.context, dtype=bool), scores, -1e9))
-        heads = jnp.einsum("bhts,bshd->bthd", weights, v)
-        stream += _dense(params["merge"], heads.reshape(stream.shape))
-        neurons = jax.nn.gelu(_dense(params["up"], norm(1, stream)))
-        stream += _dense(params["down"], neurons)
-        logits = _dense(params["head"], norm(2, stream)).reshape(*x.shape, -1)
-        return logits, {"heads": heads.swapaxes(-1, -2), "neurons": neurons}
+        for n in self._suffixes:
+            normed = jax.nn.standardize(stream) * next(scales)
+            q, k, v = (
+                _dense(params[name + n], normed).reshape(*x.shape, self.heads, -1)
+                for name in ("query", "key", "value")
+            )
+            scores = jnp.einsum("bthd,bshd->bhts", q, k) / q.shape[-1] ** 0.5
+            weights = jax.nn.softmax(jnp.where(jnp.tri(self.context, dtype=bool), scores, -1e9))
+            heads = jnp.einsum("bhts,bshd->bthd", weights, v)
+            stream += _dense(params["merge" + n], heads.reshape(stream.shape))
+            normed = jax.nn.standardize(stream) * next(scales)
+            neurons = jax.nn.gelu(_dense(params["up" + n], normed))
+            stream += _dense(params["down" + n], neurons)
+            hidden |= {"heads" + n: heads.swapaxes(-1, -2), "neurons" + n: neurons}
+        logits = _dense(params["head"], jax.nn.standardize(stream) * next(scales))
+        return logits.reshape(*x.shape, -1), hidden
 
     def units(self) -> dict[str, Units]:
-        parts = [_between(n, "merge", block=self.width // 2) for n in ("query", "key", "value")]
-        heads = Units(
-            incoming=[part.incoming[0] for part in parts],
-            outgoing=parts[0].outgoing,
-            attached=[part.attached[0] for part in parts],
-        )
-        return {"heads": heads, "neurons": _between("up", "down")}
+        units, size = {}, self.width // self.heads
+        for n in self._suffixes:
+            parts = [_between(x + n, "merge" + n, block=size) for x in ("query", "key", "value")]
+            units["heads" + n] = Units(
+                incoming=[part.incoming[0] for part in parts],
+                outgoing=parts[0].outgoing,
+                attached=[part.attached[0] for part in parts],
+            )
+            units["neurons" + n] = _between("up" + n, "down" + n)
+        return units
 
     def example(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((2, self.context), jnp.int32)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import cbopt
 from cbopt._core.paths import PyTree
 from cbopt.suite.networks import Hidden, Network
 
@@ -22,8 +23,22 @@ class Learner(NamedTuple):
     state: optax.OptState
 
 
-Fit: TypeAlias = Callable[[Learner, Loss, tuple[jax.Array, ...]], tuple[Learner, jax.Array]]
-"""Takes a step on each batch along the arrays' first axis. Also returns the mean metric."""
+class Fit(NamedTuple):
+    """The training loop, around a problem's `optimizer`."""
+
+    tx: Any
+
+    def __call__(
+        self, learner: Learner, loss: Loss, batches: tuple[jax.Array, ...]
+    ) -> tuple[Learner, jax.Array]:
+        """Takes a step on each batch along the arrays' first axis. Also returns the mean metric."""
+
+        def step(learner: Learner, batch: tuple[jax.Array, ...]) -> Any:
+            grads, (metric, hidden) = jax.grad(loss, has_aux=True)(learner.params, *batch)
+            return Learner(*cbopt.step(self.tx, *learner, grads, activations=hidden)), metric
+
+        learner, metrics = jax.lax.scan(step, learner, batches)
+        return learner, metrics.mean()
 
 
 class Problem(abc.ABC):
@@ -33,6 +48,8 @@ class Problem(abc.ABC):
     higher_is_better: ClassVar[bool] = True
     # Tiny networks share each operation's overhead. Larger ones run faster alone, in the cache.
     vectorise_seeds: ClassVar[bool] = False
+    # Another package's trainer passes none to the optimizer.
+    gives_activations: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod
@@ -54,6 +71,14 @@ class Problem(abc.ABC):
     def schedule(self, learning_rate: jax.Array | float) -> optax.ScalarOrSchedule:
         """The optimizer's learning rate over the run, from its largest value."""
         return learning_rate
+
+    def clipped(self, inner: optax.GradientTransformation) -> optax.GradientTransformation:
+        """The plain optimizer, behind any clipping that is usual for this work."""
+        return inner
+
+    def optimizer(self, build: Callable[..., Any], key: jax.Array) -> Any:
+        """What `Fit` holds. `build` makes a transformation from a problem and a key."""
+        return build(self, key)
 
     def kept(self, params: PyTree, data: Any, key: jax.Array, index: jax.Array) -> jax.Array:
         """The metric on held-out data from all tasks so far. NaN if the old ones cannot be kept."""

@@ -32,14 +32,15 @@ def run(
     """Trains a network on a problem's tasks, for several seeds.
 
     Args:
-        problem: one of `cbopt.suite.PROBLEMS`, or the paper's `"regression"` or `"permuted"`.
+        problem: one of `cbopt.suite.PROBLEMS`, or any other that `cbopt demo --help` lists.
         method: a function from the problem's optimizer, its network's units and a random key to
             the transformation to train with. It may ignore any of them. If the transformation
             takes extra arguments, it gets `activations=`. The default is the optimizer alone.
         data: for images, a folder of MNIST-format files or a Keras-style `.npz`. For text, a file;
             the default is Python's own help topics.
         **settings: those of `cbopt demo`: `seeds`, `first_seed`, `tasks`, `examples`,
-            `batch_size`, `width`, `optimizer`, `learning_rate`, `flip` and `target`.
+            `batch_size`, `width`, `optimizer`, `learning_rate`, `weight_decay`, `flip` and
+            `target`.
 
     Returns:
         Arrays of seeds × tasks for `"metric"`, `"dead_share"`, `"effective_rank"` and
@@ -66,7 +67,8 @@ def run(
 
     def build(problem: Problem, key: jax.Array) -> optax.GradientTransformation:
         rate = problem.schedule(chosen["learning_rate"])
-        inner = OPTIMIZERS[chosen["optimizer"]](rate, weight_decay=0.0)
+        plain = OPTIMIZERS[chosen["optimizer"]](rate, weight_decay=chosen["weight_decay"])
+        inner = problem.clipped(plain)
         tx = inner if method is None else method(inner, problem.network.units(), key)
         return checked_inner(tx)
 

@@ -15,7 +15,7 @@ import orbax.checkpoint as ocp
 import cbopt
 from cbopt._core.paths import PyTree
 from cbopt.comparison import runner, seeds
-from cbopt.suite.problem import Learner, Loss, Problem
+from cbopt.suite.problem import Fit, Learner, Problem
 
 # What plastic saw and did, in total, under its names in `cbopt.diagnostics.summary`.
 ACTIONS = ("alarm_steps", "total_pull", "replacements")
@@ -131,22 +131,14 @@ def _draw_task(problem: Problem, data: Any, keys: jax.Array, index: jax.Array) -
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _init(problem: Problem, build: Build, numbers: Any, params: PyTree, keys: jax.Array) -> Any:
-    return jax.vmap(lambda own, key: build(problem, key, **numbers).init(own))(params, keys)
+    build = functools.partial(build, **numbers)
+    return jax.vmap(lambda own, key: problem.optimizer(build, key).init(own))(params, keys)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _train(problem: Problem, build: Build, numbers: Any, *each_seeds: Any) -> Any:
     def train_one(learner: Learner, task: Any, key: jax.Array) -> Any:
-        tx = build(problem, key, **numbers)
-
-        def fit(learner: Learner, loss: Loss, batches: tuple[jax.Array, ...]) -> Any:
-            def step(learner: Learner, batch: tuple[jax.Array, ...]) -> Any:
-                grads, (metric, hidden) = jax.grad(loss, has_aux=True)(learner.params, *batch)
-                return Learner(*cbopt.step(tx, *learner, grads, activations=hidden)), metric
-
-            learner, metrics = jax.lax.scan(step, learner, batches)
-            return learner, metrics.mean()
-
+        fit = Fit(problem.optimizer(functools.partial(build, **numbers), key))
         learner, metric, x = problem.train(fit, learner, task)
         return learner, metric, x[:_PROBE_EXAMPLES]
 

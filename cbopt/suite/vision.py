@@ -71,6 +71,18 @@ class PermutedOnce(Permuted):
         return data[0][order], data[1][order]
 
 
+class LongPermuted(PermutedOnce):
+    """Elsayed and Mahmood's (2024): pixels span [−1, 1], and the second layer is half as wide."""
+
+    @property
+    def network(self) -> Network:
+        return MLP((self.pixels, self.width, max(1, self.width // 2), self.classes))
+
+    def task(self, data: Examples, key: jax.Array, index: jax.Array) -> Examples:
+        images, labels = super().task(data, key, index)
+        return 2 * images - 1, labels
+
+
 class RandomLabels(Images):
     """The same 128 images, with labels drawn anew for each task (Kumar et al., 2023)."""
 

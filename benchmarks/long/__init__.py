@@ -1,0 +1,1 @@
+"""The long problems: their runs, and the tables and the picture that follow."""
