@@ -5,15 +5,16 @@ VENV ?= .venv
 EXTRAS ?= test,lint
 PINS ?=
 TESTS ?= cbopt tests
+ARGS ?= permuted-vocabulary
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 FORTUNES ?= /usr/share/games/fortunes
 RUN = $(VENV)/bin/python -m
 PYTEST = $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard cbopt/kernels/*.cc cbopt/kernels/*.h)
 
-.PHONY: demo test slow optimised release sweeps learning lint peers architectures others asan docs bench compare clean
+.PHONY: demo test slow optimised release sweeps learning lint peers architectures others asan docs bench compare long clean
 
-demo: .venv-demo/installed  ## The demo. Options go in ARGS.
+demo: .venv-demo/installed  ## A transformer with and without plastic. ARGS picks another demo.
 	.venv-demo/bin/cbopt demo $(ARGS)
 
 test: $(VENV)/installed  ## The tests, the docstring examples and the README's code. TESTS picks some.
@@ -67,6 +68,9 @@ compare: $(VENV)/installed  ## All methods on all problems, and the probe's verd
 	$(RUN) benchmarks.compare_methods --data $(FASHION_MNIST)
 	$(RUN) benchmarks.keep --data $(FASHION_MNIST)
 	$(RUN) benchmarks.verdicts --data $(FASHION_MNIST)
+
+long: $(VENV)/with-rl build/languages  ## The long problems, and the probe on them. It resumes.
+	$(RUN) benchmarks.long_runs --images $(FASHION_MNIST) --languages build/languages
 
 clean:
 	rm -rf .venv .venv-* build dist cbopt-results

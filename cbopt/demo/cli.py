@@ -130,7 +130,7 @@ def _run(problem: str, data: Path | None, out: Path, checkpoint: Path | None, **
         )
         trainers[label] = method.trainer(loaded.problem, loaded.seeds)
         try:
-            jax.eval_shape(trainers[label].start)
+            trainers[label].check(loaded.data)
         except ValueError as error:
             raise InputError(f"{label}: {error}") from error
     out = out.expanduser()

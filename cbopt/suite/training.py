@@ -62,6 +62,10 @@ class Trainer:
         measures = np.column_stack([metric, health, kept, _actions(run["state"], len(x))])
         return run, np.where(np.isnan(measures[:, :1]), np.float32("nan"), measures)
 
+    def check(self, data: Any) -> None:
+        """Traces a task, so that a method which does not fit the problem fails before any work."""
+        jax.eval_shape(lambda data: self._learn(self.start(), data, 0), data)
+
     def metrics(self, data: Any, tasks: int) -> np.ndarray:
         """The metric and the held-out one alone, for a whole run: seeds × 2 × tasks."""
         (curve,) = train({"": _Unprobed(**vars(self))}, data, tasks)

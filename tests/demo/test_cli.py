@@ -130,6 +130,9 @@ def test_a_checkpoint_with_a_changed_byte_is_refused(tmp_path):
     [
         ("permuted", "needs --data"),
         ("permuted --data nowhere", "nowhere: no such file"),
+        ("long-languages", "needs --data"),
+        ("long-languages --data .", "three or more languages"),
+        ("--weight-decay -1", "weight_decay must be"),
         ("permuted --flip all", "--flip does not apply"),
         ("--data .", "cbopt demo permuted"),
         ("--seeds 0", "--seeds must be from 1"),
