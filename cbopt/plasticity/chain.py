@@ -27,7 +27,8 @@ def chain(*members: optax.GradientTransformation) -> optax.GradientTransformatio
     checked = tuple(nesting.checked_inner(tx, "Each member of a chain") for tx in members)
     if not checked:
         raise ValueError("A chain needs at least one member, such as cbopt.adam(1e-3).")
-    editors = [i for i, tx in enumerate(checked) if (nest := pipeline.nest_of(tx)) and nest.writers]
+    nests = enumerate(map(pipeline.nest_of, checked))
+    editors = [index for index, nest in nests if nest and nest.writers.methods]
     if len(editors) > 1:
         raise ValueError(
             f"Members {editors[0]} and {editors[1]} of this chain both change weights, so the "

@@ -12,13 +12,14 @@ T = TypeVar("T")
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flags: jax.Array) -> jax.Array:
+def anywhere(flags: jax.Array | bool) -> jax.Array:
+    """Whether any flag is set, in any member of a `vmap`."""
     return jnp.any(flags)
 
 
-@_anywhere.def_vmap
+@anywhere.def_vmap
 def _anywhere_in_batch(size: int, batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _anywhere(flags), False
+    return anywhere(flags), False
 
 
 def when(flags: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
@@ -30,7 +31,15 @@ def when(flags: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
     if flags is True:
         return change(value)
     value = vary_like(value, flags)
-    return jax.lax.cond(_anywhere(flags), lambda x: vary_like(change(x), flags), lambda x: x, value)
+    return jax.lax.cond(anywhere(flags), lambda x: vary_like(change(x), flags), lambda x: x, value)
+
+
+def selected(flags: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
+    """As `when`, for entrywise work, which XLA then fuses with what makes and reads `value`.
+
+    The compiler takes a choice by one flag out of the loop, so other steps read no operand.
+    """
+    return choose(anywhere(flags), change(value), value)
 
 
 def choose(flag: jax.Array | bool, new: T, old: T) -> T:

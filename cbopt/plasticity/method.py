@@ -29,6 +29,9 @@ class Method:
         resets: whether `weights` calls `step.reset`, on single `"entries"` or on whole `"units"`.
         takes_blocks: whether it is right on the blocks of tensors that `shard_map` has split.
             `step.shards` sums over whole tensors.
+        is_entrywise: for a method that `wakes`, whether `weights` keeps its state, and moves each
+            entry by a formula of its own. It may then be given the tensors in several calls,
+            and is fused with the optimizer's update.
 
     Examples:
         See `cbopt.extend.wrap`.
@@ -39,6 +42,7 @@ class Method:
     keywords: ClassVar[tuple[str, ...]] = ()
     resets: ClassVar[Literal["entries", "units"] | None] = None
     takes_blocks: ClassVar[bool] = False
+    is_entrywise: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -74,11 +78,19 @@ class Method:
         return updates, state
 
     def wakes(self, step: Step, state: Any) -> jax.Array | bool:
-        """False if `weights` would change nothing, unless a method inside it does.
+        """False if `prepare` and `weights` would change nothing, unless a method inside it does.
 
-        Methods next to each other that say so share one conditional in a quiet step.
+        Methods next to each other that say so share one conditional in a quiet step. They may be
+        asked before the optimizer has run.
         """
         return True
+
+    def prepare(self, step: Step, state: Any) -> tuple[jax.Array | bool, Any]:
+        """Whether `weights` has anything to do, and the state after work that needs no new weights.
+
+        For a method that `wakes`: a step that ends here costs no pass over the weights.
+        """
+        return True, state
 
     def weights(self, step: Step, state: Any) -> tuple[Step, Any]:
         """The step after `step.move` or `step.reset`, and the state."""

@@ -133,12 +133,13 @@ def split(stages: Sequence[Stage], state: Any) -> list[Any]:
     return [*states, state]
 
 
-def check_anchors(stages: Sequence[Stage], states: Sequence[Any], params: PyTree) -> None:
+def check_anchors(
+    stages: Sequence[Stage], states: Sequence[Any], weights: Mapping[str, Any]
+) -> None:
     """Raises if the model has grown since a method copied its weights."""
     for stage, state in zip(stages, states, strict=False):
         if not isinstance(stage, Method):
             continue
-        weights = leaves_by_path(params)
         for field in (field for field, role in stage.roles.items() if role == "anchor"):
             for path, copy in leaves_by_path(getattr(state, field)).items():
                 if path in weights and np.shape(copy) != np.shape(weights[path]):

@@ -8,8 +8,7 @@ checkpoints, and is taken apart into one state for each stage, and the optimizer
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ import jax.numpy as jnp
 import optax
 
 from cbopt._core import rounding, stepping, trees
-from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path, replace_leaves
 from cbopt.plasticity import callers, guards, nesting, penalties
 from cbopt.plasticity.check import trial as trials
 from cbopt.plasticity.gradients import Gradients
@@ -28,7 +27,8 @@ from cbopt.plasticity.reset.draft import Draft, Setting
 from cbopt.plasticity.reset.frozen import Frozen, check_trained
 from cbopt.plasticity.shards import find_shards
 from cbopt.plasticity.step import Step, Tensors
-from cbopt.units.binding import bind, trained
+from cbopt.plasticity.writers import Writers, is_large
+from cbopt.units.binding import bind
 
 
 def wrap(
@@ -84,11 +84,7 @@ class Nest:
     def __init__(self, stages: Sequence[Stage], optimizer: optax.GradientTransformation) -> None:
         self.stages, self.optimizer = tuple(stages), optimizer
         self.methods = [stage for stage in stages if isinstance(stage, Method)]
-        self.writers = {
-            index: stage
-            for index, stage in enumerate(stages)
-            if isinstance(stage, Method) and overrides(stage, "weights")
-        }
+        self.writers = Writers.among(stages)
         self.followers = [*map(nesting.follower, stages), Follower(optimizer)]
         # Updates that are rescaled after cbopt's optimizer has rounded them are rounded again.
         earlier = (tx for stage in stages if isinstance(stage, Chain) for tx in stage.before)
@@ -103,7 +99,7 @@ class Nest:
             return nesting.join(self.stages, [*outlines, self.optimizer.init(params)])
         states = [follower.tx.init(params) for follower in self.followers]
         nesting.check_hidden(self.stages, self.followers, states, params)
-        for writer, method in self.writers.items():
+        for writer, method in self.writers.methods.items():
             frozen = self._frozen.paths(params)
             if method.replaces:
                 check_trained(bind(method.replaces, params), frozen)
@@ -124,15 +120,83 @@ class Nest:
                 "cbopt.keep_params(tx)."
             )
         trial = trials.current()
-        if additive and self.writers and not trial:
+        if additive and self.writers.methods and not trial:
             self._refuse_spoilers(params)
         states = nesting.split(self.stages, state)
-        nesting.check_anchors(self.stages, states, params)
-        tuning = stepping.tuning_of(self.optimizer)
         step = self._begin(params, grads, extra)
+        nesting.check_anchors(self.stages, states, step.old)
         step, adjusted, extras = self._gradient_stages(step, states, Gradients(params, grads))
-        given = params, states[-1], adjusted.tree, adjusted.pending
-        if not additive and not self._rescales:
+        optimise = functools.partial(self._optimised, adjusted, extras)
+        sleep = self.writers.sleep
+        if sleep and all(sleep) and not (additive or trial) and is_large(step):
+            tree, states = self._decided_first(step, states, grads, optimise)
+        else:
+            # What a sleeper reads of the old weights would be copied, were they overwritten.
+            tree, states = optimise(step, states, additive, in_place=not any(sleep))
+            if self.writers.methods:
+                step = self._drafted(step, tree, states, additive)
+                step = self.writers.tried(step, trial) if trial else self.writers.written(step)
+                tree, states = replace_leaves(tree, step.written.results), [*step.states]
+        return tree, nesting.join(self.stages, states)
+
+    def _decided_first(
+        self, step: Step, states: list[Any], grads: PyTree, optimise: Callable[..., Any]
+    ) -> Any:
+        """The new parameters and states, where it is known before the optimizer who will write.
+
+        A step that changes no weight is then the optimizer's own, in place, at the price of
+        compiling it twice. Each has its own conditional: XLA copies what two branches both change.
+        """
+
+        def begun(carried: Any) -> tuple[Step, list[Any]]:
+            old = step.old | carried[0]
+            params = replace_leaves(step.params, old)
+            return dataclasses.replace(step, old=old, params=params), [*carried[1]]
+
+        def ended(tree: PyTree, states: Sequence[Any]) -> Any:
+            leaves = leaves_by_path(tree)
+            return {path: leaves[path] for path in weights}, tuple(states)
+
+        def quietly(carried: Any) -> Any:
+            return ended(*optimise(*begun(carried), False, in_place=True))
+
+        def writing(carried: Any) -> Any:
+            step, states = begun(carried)
+            tree, states = optimise(step, states, False, in_place=False)
+            step = self.writers.written(self._drafted(step, tree, states, False), is_prepared=True)
+            return ended(replace_leaves(tree, step.written.results), step.states)
+
+        def awake(outcome: Any) -> Any:
+            step, states = begun(outcome[1])
+            step, writes = self.writers.prepared(self._drafted(step, {}, states, False))
+            writes = guards.anywhere(writes)
+            return writes, guards.when(writes, writing, ended(step.params, step.states))
+
+        weights = {
+            path: jnp.asarray(step.old[path])
+            for path in leaf_paths(grads)
+            if hasattr(step.old[path], "dtype")
+        }
+        wakes = self.writers.wake(self._drafted(step, {}, states, False))
+        written, carried = guards.when(
+            wakes, awake, (jnp.zeros((), bool), (weights, tuple(states)))
+        )
+        step, states = begun(guards.when(~written, quietly, carried))
+        return step.params, states
+
+    def _optimised(
+        self,
+        grads: Gradients,
+        extras: list[Mapping[str, Any]],
+        step: Step,
+        old: Sequence[Any],
+        additive: bool,
+        in_place: bool,
+    ) -> tuple[PyTree, list[Any]]:
+        """The updates or new parameters, and the states, after the optimizer and the `updates`."""
+        tuning, params, states = stepping.tuning_of(self.optimizer), step.params, [*old]
+        given = params, states[-1], grads.tree, grads.pending
+        if in_place and not additive and not self._rescales:
             tree, states[-1] = tuning.step(*given, **extras[-1])
         else:
             tree, states[-1] = tuning.update(*given, **extras[-1])
@@ -146,21 +210,21 @@ class Nest:
                 cached = follower.slots(states[index], params, (), "penalty")
                 masks = {slot.index: True for slot in cached}
                 states[index] = follower.restart(states[index], params, masks)
-        if self.writers:
-            time = rounding.clock(params, states) if tuning.is_stochastic else None
-            bases = step.old if additive else {}
-            setting = Setting(params, bases, step.shards, time, self.followers)
-            draft = Draft(setting, _results(step, tree), tuple(states))
-            step = dataclasses.replace(step, draft=draft)
-            results, states[:] = (self._tried(step, trial) if trial else self._written(step)).arrays
-            tree = replace_leaves(tree, results)
-        return tree, nesting.join(self.stages, states)
+        return tree, states
+
+    def _drafted(self, step: Step, tree: PyTree, states: Sequence[Any], additive: bool) -> Step:
+        is_stochastic = stepping.tuning_of(self.optimizer).is_stochastic
+        time = rounding.clock(step.params, states) if is_stochastic else None
+        setting = Setting(
+            step.params, step.old if additive else {}, step.shards, time, self.followers
+        )
+        return dataclasses.replace(step, draft=Draft(setting, _results(step, tree), tuple(states)))
 
     def _refuse_spoilers(self, params: PyTree) -> None:
-        methods = [*self.writers.values()]
+        methods = [*self.writers.methods.values()]
         resets = any(method.resets for method in methods)
         shapes = {getattr(x, "shape", ()) for x in jax.tree.leaves(params) if resets}
-        callers.refuse_spoilers(methods[0].name, params, shapes)
+        callers.refuse_spoilers(methods[-1].name, params, shapes)
 
     def _begin(self, params: PyTree, grads: PyTree, extra: Mapping[str, Any]) -> Step:
         if not self.methods:
@@ -174,7 +238,7 @@ class Nest:
                     f"{method.name} needs whole tensors, but shard_map has split the parameters. "
                     "Use it under jax.jit, which shards them as well."
                 )
-        frozen = self._frozen.paths(params) if self.writers else frozenset[str]()
+        frozen = self._frozen.paths(params) if self.writers.methods else frozenset[str]()
         names = {name for x in self.methods for network in x.replaces for name in network or ()}
         return Step(old, _floats(grads, old), extra, params, shards, frozen, frozenset(names))
 
@@ -215,43 +279,6 @@ class Nest:
                 new, states[index] = stage.updates(step, _results(step, updates), states[index])
                 updates = replace_leaves(updates, new)
         return updates
-
-    def _written(self, step: Step) -> Step:
-        """After every method's `weights`, innermost first."""
-        writers = reversed(self.writers)
-        for sleep, run in itertools.groupby(writers, lambda i: overrides(self.writers[i], "wakes")):
-            indices = list(run)
-            if sleep and len(indices) > 1:
-                step = self._write_if_awake(step, indices)
-            else:
-                step = functools.reduce(self._write, indices, step)
-        return step
-
-    def _write_if_awake(self, step: Step, indices: list[int]) -> Step:
-        def write(arrays: Any) -> Any:
-            return functools.reduce(self._write, indices, step.with_arrays(arrays)).arrays
-
-        flags = (self.writers[i].wakes(step, step.states[i]) for i in indices)
-        awake = functools.reduce(jnp.logical_or, flags, jnp.zeros((), bool))
-        return step.with_arrays(guards.when(awake, write, step.arrays))
-
-    def _tried(self, step: Step, trial: trials.Trial) -> Step:
-        """In `cbopt.check`, the methods that the trial is for act at once, and no others."""
-        before, step = step.written.results, dataclasses.replace(step, forced=True)
-        for index, method in reversed(self.writers.items()):
-            if trial.acting == ("resets" if method.replaces and method.resets else "others"):
-                groups = bind(method.replaces, step.shapes) if method.replaces else {}
-                trial.groups.update(trained(groups, step.grads))
-                step = self._write(step, index)
-        after = step.written.results
-        trial.record({path: step.weight(path) for path in after if after[path] is not before[path]})
-        return step
-
-    def _write(self, step: Step, index: int) -> Step:
-        draft, state = step.written.with_state(index, None), step.states[index]
-        draft = dataclasses.replace(draft, setting=dataclasses.replace(draft.setting, writer=index))
-        step, state = self.writers[index].weights(dataclasses.replace(step, draft=draft), state)
-        return dataclasses.replace(step, draft=step.written.with_state(index, state))
 
 
 def _floats(tree: PyTree, weights: Tensors) -> Tensors:

@@ -52,6 +52,8 @@ class Step:
     scalings: Mapping[str, tuple[jax.Array, Scalar]] = dataclasses.field(default_factory=dict)
     # All that is written. There is none until the optimizer has run.
     draft: Draft | None = None
+    # Whether `when` makes a select, and not a conditional.
+    selects: bool = False
 
     @property
     def weights(self) -> Tensors:
@@ -119,7 +121,8 @@ class Step:
             step, state = change(self.with_arrays(old[0]), old[1])
             return guards.choose(due, (step.arrays, state), old)
 
-        arrays, state = guards.when(due, changed, (self.arrays, state))
+        guard = guards.selected if self.selects else guards.when
+        arrays, state = guard(due, changed, (self.arrays, state))
         return self.with_arrays(arrays), state
 
     tick = staticmethod(guards.tick)

@@ -232,16 +232,7 @@ def test_one_array_as_parameter_gradient_and_state(tx, donate):
     assert_rounding_apart(actual, jax.jit(functools.partial(step, through_update))(x))
 
 
-def test_plastic_needs_one_temporary_copy_of_the_weights():
-    """Its pull is bounded by each weight's own step, so it needs the weights before that step."""
-    sizes = {"body": (1000, 1000), "head": (1000, 2)}
-    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in sizes.items()}
-    step = stepper(tx := ADJUSTED["plastic"], {}, donate_argnums=(0, 1))
-    compiled = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4_000_000 + 80_000
-
-
-@pytest.mark.parametrize("name", [n for n in NARROW | ADJUSTED | KERNELS if n != "plastic"])
+@pytest.mark.parametrize("name", NARROW | ADJUSTED | KERNELS)
 def test_donation_needs_no_temporary_like_the_parameters(name):
     tx = (NARROW | ADJUSTED | KERNELS)[name]
     params = [jax.ShapeDtypeStruct((1000, 1000), jnp.float32)] * 2

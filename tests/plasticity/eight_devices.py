@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import cbopt
 from cbopt import Axis, Units
+from cbopt.plasticity import stacking
 from tests.plasticity.methods import acting
 from tests.plasticity.networks import KEY, eager, noise_like, resets, stepper
 from tests.plasticity.sharded_training import (
@@ -147,7 +148,9 @@ def in_shard_map(tx, specs, pass_specs=True):
 
 
 @pytest.mark.parametrize("name", ["default", "options", "redo", "shrink", "plastic"])
-def test_split_units_under_shard_map(name):
+def test_split_units_under_shard_map(name, monkeypatch):
+    if name == "plastic":  # as with large tensors, where the optimizer is inside a conditional
+        monkeypatch.setattr(stacking, "MOST_ENTRIES", 0)
     tx = METHODS[name]
     step, state = in_shard_map(tx, SPLIT_UNITS), tx.init(PARAMS)
     assert_no_matrix_is_gathered(step.lower(PARAMS, state, GRADS[0], HIDDEN[0]).compile().as_text())

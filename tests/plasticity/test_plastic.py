@@ -1,5 +1,8 @@
 """`rewind` against a statement of its rule in numpy, and how users see and steer `plastic`."""
 
+import functools
+from unittest import mock
+
 import chex
 import equinox as eqx
 import flax.linen as nn
@@ -11,6 +14,7 @@ import pytest
 
 import cbopt
 import cbopt.suite
+from cbopt.plasticity import stacking
 from cbopt.plasticity.need.outputs import output_paths
 from tests.contract import ROUTES
 from tests.plasticity.networks import KEY, mlp
@@ -118,6 +122,26 @@ def test_the_scale_of_the_loss_does_not_matter(scale):
     )
     chex.assert_trees_all_close(found, expected, atol=1e-4)
     assert said["plastic/replacements"][-1] == 2 and said["plastic/total_pull"][-1] > 0.3
+
+
+@functools.cache
+def two_seeds(route, most_entries):
+    """The second seed has no alarm. The last tensor is in no group of units."""
+    units, (grads, params, start) = collapsed()
+    grads, params, start = (x | {"scale": x["b1"]} for x in (grads, params, start))
+    calm = grads | {"w1": np.abs(grads["w1"]) * (-1) ** np.arange(150)[:, None, None]}
+    both = jax.tree.map(lambda *x: np.stack(x, dtype=np.float32), grads, calm)
+    tx = cbopt.plastic(cbopt.adam(0.01), units, key=KEY)
+    with mock.patch.object(stacking, "MOST_ENTRIES", most_entries):
+        return jax.vmap(lambda own: trajectory(tx, own, params, start, route))(both)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_large_tensors_take_a_cheaper_way_to_the_same_result(route):
+    _, said = expected = two_seeds("step", stacking.MOST_ENTRIES)
+    chex.assert_trees_all_close(two_seeds(route, 0), expected, atol=1e-5)
+    assert said["plastic/replacements"][:, -1].all()
+    assert (said["plastic/total_hidden_pull"][:, -1] > 0).tolist() == [True, False]
 
 
 def test_inactive_it_changes_nothing_and_says_what_it_would_do():

@@ -11,7 +11,7 @@ import pytest
 import cbopt
 from cbopt import Axis, Units
 from cbopt.plasticity import stacking
-from tests.contract import ROUTES, assert_close, random_like
+from tests.contract import ROUTES, assert_close, random_like, stepper
 from tests.plasticity.networks import KEY, eager, mlp, random_activations
 
 ADAM = cbopt.adam(0.01)
@@ -91,9 +91,9 @@ def test_stacks_and_slices_give_what_masks_on_single_tensors_give(name, route, m
     assert_close(sliced, single)
 
 
-def exported(tx, params, **extra):
+def exported(tx, params, route="step", **extra):
     """The main function of a step for GPUs, with all that it calls."""
-    step = jax.jit(lambda *args: cbopt.step(tx, *args, **extra))
+    step = jax.jit(lambda *args: ROUTES[route](tx, *args, **extra))
     export = jax.export.export(step, platforms=["cuda"])
     return export(params, jax.eval_shape(tx.init, params), params).mlir_module()
 
@@ -111,21 +111,31 @@ CLIP = optax.clip_by_global_norm(1.0)
 
 
 @pytest.mark.parametrize(
-    ("build", "conditionals", "sums"),
+    ("build", "route", "conditionals", "sums"),
     [
-        (lambda _: cbopt.adamw(0.1, state_dtype=jnp.bfloat16, rounding="stochastic"), 0, 0),
-        (lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), 0, 3),
-        (lambda units: eager(ADAM, units, sample_every=8), 1, 0),
-        (lambda _: cbopt.plastic(ADAM, key=KEY), 1, 2),
-        (lambda units: cbopt.plastic(ADAM, units, key=KEY), 1, 2),  # of the output layer alone
+        (lambda _: cbopt.adamw(0.1, state_dtype=jnp.bfloat16, rounding="stochastic"), "step", 0, 0),
+        (lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), "step", 0, 3),
+        (lambda units: eager(ADAM, units, sample_every=8), "step", 1, 0),
+        (lambda _: cbopt.plastic(ADAM, key=KEY), "update", 1, 2),
+        (lambda units: cbopt.plastic(ADAM, units, key=KEY), "update", 1, 2),  # of the output layer
+        (lambda units: cbopt.plastic(ADAM, units, key=KEY), "step", 2, 2),
     ],
 )
-def test_what_a_quiet_step_runs_on_a_gpu(build, conditionals, sums, monkeypatch):
+def test_what_a_quiet_step_runs_on_a_gpu(build, route, conditionals, sums, monkeypatch):
     """Conditionals that every step meets, and sums over three matrices before their one pass."""
     monkeypatch.setenv("CBOPT_CPU_KERNELS", "0")
     params, units = mlp((150,) * 4)
     activations = dict.fromkeys(units, jnp.ones((1, 150)))
-    text = exported(build(units), params, activations=activations)
+    text = exported(build(units), params, route, activations=activations)
     outermost = re.findall(r"^    %.*", text.partition("func.func private")[0], re.MULTILINE)
     assert sum("stablehlo.case" in line for line in outermost) == conditionals
     assert sum("stablehlo.reduce" in x and "(tensor<150x150x" in x for x in outermost) == sums
+
+
+def test_plastic_writes_out_no_updates():
+    params, _ = mlp((200,) * 4)
+    step = stepper(
+        tx := cbopt.plastic(optax.adam(0.1), key=KEY), {}, ROUTES["update"], donate_argnums=(0, 1)
+    )
+    compiled = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < params["w1"].nbytes

@@ -17,7 +17,8 @@ from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.replacement import measuring, utilities
 from cbopt.plasticity.replacement.budgets import LeastUseful, Rates, check_rates
-from cbopt.plasticity.replacement.method import Groups, Rated, Replacement
+from cbopt.plasticity.replacement.cohorts import packed
+from cbopt.plasticity.replacement.method import Plan, Replacement
 from cbopt.plasticity.replacement.records import GroupState
 from cbopt.plasticity.replacement.replicas import AxisName
 from cbopt.plasticity.replacement.state import ReplacementState
@@ -174,13 +175,14 @@ class _SoftResets(Replacement):
     def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
         return super().changes(params)[0], "move"
 
-    def _replace(
-        self, step: Step, state: ReplacementState, groups: Groups, rated: Rated
+    def replaced(
+        self, step: Step, state: ReplacementState, plan: Plan
     ) -> tuple[Step, ReplacementState]:
-        state = state._replace(stacks=rated.packed(rated.records, state.stacks))
+        groups = plan.groups
+        state = state._replace(stacks=packed(plan.cohorts, plan.records, state.stacks))
         due = {
             group.name: flags[index] if len(cohort.members) > 1 else flags
-            for cohort, flags in zip(rated.cohorts, rated.due, strict=True)
+            for cohort, flags in zip(plan.cohorts, plan.due, strict=True)
             for index, group in enumerate(cohort.members)
         }
 

@@ -49,7 +49,8 @@ class Actions(NamedTuple):
         pull: the share of the way back in the latest step.
         total_pull: the sum of those shares.
         since_pull: the steps since an alarm last led to a pull.
-        since_collapse: the steps since `plastic` last found a layer in need of new units.
+        since_collapse: the steps since `plastic` last found a layer in need of new units. It is
+            not positive while that finding stands.
         echo: the running mean of those pulls.
         owed: the share of the echo that is saved up.
     """
@@ -69,6 +70,11 @@ class Actions(NamedTuple):
     def has_pulled(self) -> jax.Array:
         """Whether the data have changed of late under a network that is ill."""
         return self.since_pull < _RECENT
+
+    @property
+    def moves(self) -> jax.Array:
+        """Whether weights go back in this step."""
+        return self.active & (self.pull.max() > 0)
 
     @property
     def recent_pull(self) -> jax.Array:
@@ -151,11 +157,14 @@ class Rewind(Method):
     mask: trees.Mask | None = None
     active: Active = True
     networks: Sequence[Mapping[str, Units] | None] = ()
+    # The output layers, for each structure of parameters that it has met.
+    _known: dict[Any, set[str]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     name = "rewind"
     state_type = RewindState
     roles: ClassVar = {"anchor": "anchor"}
     takes_blocks = True
+    is_entrywise = True
 
     def __post_init__(self) -> None:
         if not callable(self.active):
@@ -200,24 +209,17 @@ class Rewind(Method):
     def wakes(self, step: Step, state: RewindState) -> jax.Array:
         return (self._asked(state) > 0) | (state.actions.owed >= _LEAST_PULL)
 
-    def weights(self, step: Step, state: RewindState) -> tuple[Step, RewindState]:
+    def prepare(self, step: Step, state: RewindState) -> tuple[jax.Array, RewindState]:
         anchors, asked = leaves_by_path(state.anchor), self._asked(state)
         outputs = self._outputs(step, anchors)
 
-        def pull(step: Step, old: Actions) -> tuple[Step, Actions]:
+        def decide(step: Step, old: Actions) -> tuple[Step, Actions]:
             growth = _growth(step, {p: x for p, x in anchors.items() if p not in outputs})
             is_ill = (growth > _ILL) | (old.since_collapse < _RECENT)
             allowed = jnp.stack([is_ill & bool(outputs), growth > _OVERGROWN])
             shares = jnp.where(allowed, jnp.minimum(asked + old.owed, 1), 0)
-            made = jnp.full_like(shares, 0.5) if step.forced else jnp.where(old.active, shares, 0)
-            goals = {path: protected(step.states, path, x) for path, x in anchors.items()}
-            moved = {
-                path: _back(step, path, goals[path], made[0 if path in outputs else 1])
-                for path in step.editable()
-                if path in anchors
-            }
             has_pulled = (asked > 0) & is_ill
-            return step.move(moved), old._replace(
+            return step, old._replace(
                 growth=vary_like(growth, old.growth),
                 pull=shares,
                 total_pull=old.total_pull + shares,
@@ -226,8 +228,22 @@ class Rewind(Method):
                 owed=jnp.zeros_like(old.owed),
             )
 
-        step, actions = step.when(self.wakes(step, state), pull, state.actions)
-        return step, state._replace(actions=actions)
+        _, actions = step.when(self.wakes(step, state), decide, state.actions)
+        return actions.moves, state._replace(actions=actions)
+
+    def weights(self, step: Step, state: RewindState) -> tuple[Step, RewindState]:
+        anchors, actions = leaves_by_path(state.anchor), state.actions
+        outputs = self._outputs(step, anchors)
+        head, hidden = jnp.full_like(actions.pull, 0.5) if step.forced else actions.pull
+
+        def back(step: Step, path: str) -> jax.Array:
+            goal = protected(step.states, path, anchors[path])
+            return _back(step, path, goal, head if path in outputs else hidden)
+
+        def pull(step: Step, _: None) -> tuple[Step, None]:
+            return step.move({p: back(step, p) for p in step.editable() if p in anchors}), None
+
+        return step.when(actions.moves, pull, None)[0], state
 
     def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
         return trees.selected(self.mask, params).keys(), "move"
@@ -240,7 +256,9 @@ class Rewind(Method):
 
     def _outputs(self, step: Step, anchors: Tensors) -> set[str]:
         whole = {p: x for p, x in step.shapes.items() if trees.is_trainable(step.old[p])}
-        return output_paths(replace_leaves(step.params, whole), self.networks) & anchors.keys()
+        if (key := tuple(whole.items())) not in self._known:
+            self._known[key] = output_paths(replace_leaves(step.params, whole), self.networks)
+        return self._known[key] & anchors.keys()
 
 
 def _as_flag(active: Any) -> jax.Array:
@@ -266,9 +284,11 @@ def _total(step: Step, path: str, x: jax.Array) -> jax.Array:
 def _slope(step: Step, path: str, anchor: jax.Array) -> jax.Array:
     """Σ g·(θ − θ₀) and Σ|g·(θ − θ₀)|."""
     grad, factor = step.factored_grad(path)
-    distance = widen(step.old[path]) - widen(anchor)
-    products = jnp.asarray(grad, distance.dtype) * distance
-    sums = jnp.stack([_total(step, path, products), _total(step, path, jnp.abs(products))])
+    weight, anchor = widen(step.old[path]), widen(anchor)
+    grad = jnp.asarray(grad, weight.dtype)
+    # The difference is taken both ways round, since XLA would write out what two sums share.
+    terms = grad * (weight - anchor), jnp.abs(grad * (anchor - weight))
+    sums = jnp.stack([_total(step, path, x) for x in terms])
     return jax.lax.stop_gradient(scaled(factor, sums))
 
 

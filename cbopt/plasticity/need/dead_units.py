@@ -75,28 +75,23 @@ class _Needed(Chooser):
     def plan(
         self, group: Group, record: GroupState, count: jax.Array, is_round: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
-        return record, self._is_failing | is_round
-
-    @property
-    def _is_failing(self) -> jax.Array:
-        """Whether the network is wrong enough, in this step, to be pulled back hard."""
-        return self.actions.pull.max() >= _HARD_PULL
+        return record, _is_failing(self.actions) | is_round
 
     def choose(
         self, group: Group, record: GroupState, known: jax.Array | bool
     ) -> tuple[GroupState, jax.Array]:
-        signals, actions = record.signals, self.actions
+        signals, actions, is_failing = record.signals, self.actions, _is_failing(self.actions)
         response, known = relative(record.utility, known)
         is_stuck = known & (response <= _NEGLIGIBLE)
         # A saturated unit still serves as a bias, so a working network would miss it.
         is_silent = is_stuck & (relative(signals["outgoing_gradient"], known)[0] <= _NEGLIGIBLE)
-        silence = jnp.where(is_silent, signals["silence"] + jnp.float32(~self._is_failing), 0)
+        silence = jnp.where(is_silent, signals["silence"] + jnp.float32(~is_failing), 0)
         share = is_stuck.mean(-1, jnp.float32, keepdims=True)
         rank = jnp.argsort(jnp.argsort(jnp.where(is_stuck, -silence, 1))).astype(jnp.float32)
         is_needed = (share >= _COLLAPSED) & (rank < _REVIVED * group.size)
         is_needed |= (share >= _TOO_MANY) & (actions.recent_pull > _UNDONE)
         is_needed |= (silence >= _LONG_SILENCE) & actions.has_pulled
-        is_harmless = is_silent | (is_stuck & self._is_failing)
+        is_harmless = is_silent | (is_stuck & is_failing)
         trains = (signals["step"] > 0).any(-1, keepdims=True) & bool(self.likeness(group))
         due = is_needed & is_harmless & trains
         signals = signals | {"silence": silence, "due": due.astype(jnp.float32)}
@@ -112,16 +107,26 @@ class Revival(Replacement):
     def wakes(self, step: Step, state: ReplacementState) -> jax.Array:
         # The step after a replacement rates the group without the units that have gone.
         is_young = jnp.array([(x.age <= 1).any() for x in state.stacks.values()], bool).any()
-        return (state.sample_phase == 0) | (state.replace_phase == 0) | is_young | _is_due(state)
+        return (state.sample_phase == 0) | (state.replace_phase == 0) | is_young
+
+    def prepare(self, step: Step, state: ReplacementState) -> tuple[jax.Array, ReplacementState]:
+        may_replace = (state.replace_phase == 0) | _is_failing(step.inner_state.actions)
+        return may_replace, self.rated(step, state, {})
 
     def weights(self, step: Step, state: ReplacementState) -> tuple[Step, ReplacementState]:
         actions = step.inner_state.actions
         chooser = _Needed(actions, frozenset(step.editable(self.mask)))
-        step, state = Replacement.weights(dataclasses.replace(self, chooser=chooser), step, state)
+        step, state = self.replaced(step, state, self.planned(step, state, chooser))
         # Where units keep dying, new ones hold the growth down, and `rewind` would see no illness.
-        since = jnp.where(_is_due(state), 0, actions.since_collapse)
+        # The finding stands until the next round.
+        since = jnp.where(_is_due(state), -ROUND, jnp.maximum(actions.since_collapse, 1))
         rewind = step.inner_state._replace(actions=actions._replace(since_collapse=since))
         return step.with_inner_state(rewind), state
+
+
+def _is_failing(actions: Actions) -> jax.Array:
+    """Whether the network is wrong enough, in this step, to be pulled back hard."""
+    return actions.pull.max() >= _HARD_PULL
 
 
 def _is_due(state: ReplacementState) -> jax.Array:

@@ -33,6 +33,10 @@ class Cohort:
             return jax.tree.map(lambda x: kept_whole(x[self.rows[0]]), stacks.get(self.key))
         return jax.tree.map(lambda x: _rows(x, self.rows), stacks.get(self.key))
 
+    def each(self, tree: PyTree) -> PyTree:
+        """`tree` for each member."""
+        return stacking.stack([tree] * len(self.members))
+
     def map(
         self, fn: Callable[..., Any], chooser: Chooser, step: Step, seed: jax.Array, *stacks: Any
     ) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
@@ -38,15 +38,14 @@ from cbopt.units.stats import ActivationStats
 Groups = Mapping[str, Group]
 
 
-class Rated(NamedTuple):
-    """For each cohort, its members' records and whether each is due for a replacement."""
+class Plan(NamedTuple):
+    """The groups that train in a step; and by cohort, their records and whether each is due."""
 
+    groups: Groups
+    chooser: Chooser
     cohorts: list[Cohort]
     records: list[GroupState]
     due: list[jax.Array]
-
-    def packed(self, trees: Sequence[PyTree], old: Mapping[str, PyTree]) -> dict[str, PyTree]:
-        return packed(self.cohorts, trees, old)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -142,9 +141,8 @@ class Replacement(Method):
         replicas.check_agreement(stats, records, step, self.axis_name, self.label)
         if sums and callers.multi_steps_states():
             stats = {key: sums[key] for key in stats}
-        state = state._replace(stacks=records)
-        rated = self._rate(step, state, groups, layout, stats)
-        step, state = self._replace(step, state, groups, rated)
+        state = self.rated(step, state._replace(stacks=records), stats)
+        step, state = self.replaced(step, state, self.planned(step, state, self.chooser))
         return step, state._replace(stacks=micro_batches.emptied(state.stacks, sums))
 
     def follow(self, step: Step, state: ReplacementState, renewed: Tensors) -> ReplacementState:
@@ -191,70 +189,80 @@ class Replacement(Method):
         stats = checked_stats(step.extra.get("activations"), groups, step.group_names, self.label)
         return replicas.merged(layout.pack(stats), self.axis_name)
 
-    def _rate(
-        self,
-        step: Step,
-        state: ReplacementState,
-        groups: Groups,
-        layout: Layout,
-        stats: dict[str, ActivationStats],
-    ) -> Rated:
-        """The records after this step's readings."""
+    def _cohorts(
+        self, step: Step, state: ReplacementState, chooser: Chooser
+    ) -> tuple[Groups, Chooser, list[Cohort]]:
+        """The groups that train in this step, their chooser, and their cohorts."""
+        groups, layout = self._groups(step, state)
+        chooser = chooser.among(groups := trained(groups, step.grads))
+        return groups, chooser, cohorts(groups, step, chooser, layout)
+
+    def rated(
+        self, step: Step, state: ReplacementState, stats: Mapping[str, ActivationStats]
+    ) -> ReplacementState:
+        """The state after this step's readings."""
         sampled = self.sample_every == 1 or state.sample_phase == 0
-        is_round = self.replace_every == 1 or state.replace_phase == 0
         for record in state.stacks.values():
             self.rater.check(record.signals)
-        chooser = self.chooser.among(groups)
-        found = cohorts(groups, step, chooser, layout)
-        seeds = [stacking.stack([state.seed] * len(cohort.members)) for cohort in found]
-        readings = [cohort.take(stats) for cohort in found]
+        _, chooser, found = self._cohorts(step, state, self.chooser)
+
+        def each(fn: Callable[..., GroupState], records: list[GroupState]) -> list[GroupState]:
+            return [
+                cohort.map(fn, chooser, step, cohort.each(state.seed), record, cohort.take(stats))
+                for cohort, record in zip(found, records, strict=True)
+            ]
 
         def read(_: Group, __: Chooser, measure: Measure, record: GroupState, stats: Any) -> Any:
             signals = self.rater.read(record.signals, stats, measure, sampled, record.age > 0)
             return record._replace(signals=signals)
 
-        def read_all(records: list[GroupState]) -> list[GroupState]:
-            each = zip(found, seeds, records, readings, strict=True)
-            return [cohort.map(read, chooser, step, seed, *rest) for cohort, seed, *rest in each]
+        def rate(_: Group, __: Chooser, ___: Measure, record: GroupState, stats: Any) -> Any:
+            return record._replace(utility=self.rater.utility_of(record.signals))
+
+        # A condition costs more than a reading of activations.
+        guard = sampled if self.rater.reads_tensors else True
+        records = when(guard, functools.partial(each, read), [x.take(state.stacks) for x in found])
+        return state._replace(stacks=packed(found, each(rate, records), state.stacks))
+
+    def planned(self, step: Step, state: ReplacementState, chooser: Chooser) -> Plan:
+        groups, chooser, found = self._cohorts(step, state, chooser)
+        is_round = self.replace_every == 1 or state.replace_phase == 0
 
         def plan(group: Group, chooser: Chooser, _: Measure, record: GroupState) -> Any:
-            record = record._replace(utility=self.rater.utility_of(record.signals))
             record, due = chooser.plan(group, record, state.count - 1, is_round)
             return record, due | step.forced
 
-        # A condition costs more than a reading of activations.
-        records = [cohort.take(state.stacks) for cohort in found]
-        records = when(sampled if self.rater.reads_tensors else True, read_all, records)
-        each = zip(found, seeds, records, strict=True)
-        plans = [cohort.map(plan, chooser, step, seed, record) for cohort, seed, record in each]
-        return Rated(found, [x[0] for x in plans], [x[1] for x in plans])
+        plans = [
+            x.map(plan, chooser, step, x.each(state.seed), x.take(state.stacks)) for x in found
+        ]
+        return Plan(groups, chooser, found, [x[0] for x in plans], [x[1] for x in plans])
 
-    def _replace(
-        self, step: Step, state: ReplacementState, groups: Groups, rated: Rated
+    def replaced(
+        self, step: Step, state: ReplacementState, plan: Plan
     ) -> tuple[Step, ReplacementState]:
-        chooser = _EveryOther() if step.forced else self.chooser.among(groups)
-        any_due = functools.reduce(jnp.logical_or, map(jnp.any, rated.due))
-        places, rows = (
-            state.read_layout().places,
-            {x: np.uint32(i) for i, x in enumerate(groups, 2)},
-        )
+        groups, chooser, found, records, dues = plan
+        if not groups:
+            return step, state
+        chooser = _EveryOther() if step.forced else chooser
+        any_due = functools.reduce(jnp.logical_or, map(jnp.any, dues))
+        places = state.read_layout().places
+        rows = {name: np.uint32(index) for index, name in enumerate(groups, 2)}
 
         def choose(step: Step, own: tuple[list[GroupState], jax.Array]) -> Any:
             seeds, picks = noise.split(own[1], 2 + len(groups)), []
-            for cohort, *rest in zip(rated.cohorts, own[0], rated.due, strict=True):
+            for cohort, *rest in zip(found, own[0], dues, strict=True):
                 seed = seeds[stacking.stack([rows[group.name] for group in cohort.members])]
                 picks.append(cohort.map(self._choose, chooser, step, seed, *rest))
             nobody = {key: jnp.zeros(x.age.shape, bool) for key, x in state.stacks.items()}
-            masks = rated.packed([units for _, units in picks], nobody)
+            masks = packed(found, [units for _, units in picks], nobody)
             chosen = {x: Chosen(masks[places[x][0]], np.uint32(places[x][1])) for x in groups}
             resets = unit_resets(groups, chosen, state.sources(), seeds[1], step, chooser.takes_one)
             return chosen, resets, ([x for x, _ in picks], jnp.where(any_due, seeds[0], own[1]))
 
-        own = rated.records, state.seed
         step, (records, seed) = reset_when(
-            step, any_due, choose, own, groups, chooser.takes_one, self.moments
+            step, any_due, choose, (records, state.seed), groups, chooser.takes_one, self.moments
         )
-        return step, state._replace(stacks=rated.packed(records, state.stacks), seed=seed)
+        return step, state._replace(stacks=packed(found, records, state.stacks), seed=seed)
 
     def _choose(
         self, group: Group, chooser: Chooser, measure: Measure, record: GroupState, due: jax.Array

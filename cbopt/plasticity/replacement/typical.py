@@ -18,7 +18,8 @@ def ceiling(values: jax.Array) -> jax.Array:
     size = values.shape[-1]
     few = min(math.ceil(size * _ODD_SHARE), size - 1)
     ratio = _ODD_RATIO if size > 3 else _ODD_RATIO**4  # One of three is no small minority.
-    return ratio * jax.lax.top_k(jnp.abs(values), few + 1)[0][..., -1:]
+    # Not by slicing, which XLA would merge with `top_k` into a sort of all values.
+    return ratio * jnp.nanmin(jax.lax.top_k(jnp.abs(values), few + 1)[0], -1, keepdims=True)
 
 
 def typical(values: jax.Array, known: jax.Array | bool = True) -> jax.Array:
