@@ -8,6 +8,7 @@ has kept it if it does at most 3% worse. Those in between are left out.
 
 import argparse
 import json
+from itertools import chain
 from pathlib import Path
 
 import jax
@@ -27,7 +28,6 @@ LOST, KEPT = 0.10, 0.03
 
 
 def networks(name, data, seeds):
-    """For each network: how much worse than a fresh one it learns, and what a probe finds."""
     loaded = catalogue.load(name, data if "images" in str(catalogue.SUITE[name].data) else None, {})
     problem, tasks, rate = (
         loaded.problem,
@@ -39,65 +39,78 @@ def networks(name, data, seeds):
         method = methods.parse(label, loaded.settings["optimizer"], rate)
         return method.trainer(problem, seeds, learning_rate=share * rate)
 
-    def next_tasks(params, index):
-        run = plain.start() | {"params": params}
-        run, first, x = plain._learn(run, loaded.data, index)
-        return np.asarray(first + plain._learn(run, loaded.data, index + 1)[1]), x[:, :512]
-
-    def probe(each):
-        params, start, fresh, x = each
-        model = lambda params, x: problem.network.apply(params, x)[0]  # noqa: E731
-        return cbopt.probe(model, params, x, earlier=start, fresh=fresh)
-
-    plain, probes = trainer("backprop", 1.0), jax.jit(lambda *each: jax.lax.map(probe, each))
-    start, fresh = plain.start()["params"], plain.start(1)["params"]
-    stops = {
-        stop: next_tasks(fresh, stop)[0] for stop in (max(1, tasks // 10), tasks // 2, tasks - 2)
-    }
+    trial = Trial(loaded, trainer("backprop", 1.0))
+    stops = max(1, tasks // 10), tasks // 2, tasks - 2
     for label, share in RUNS:
         own = trainer(label, share)
         run = own.start()
         for index in range(1, max(stops) + 1):
             run = own._learn(run, loaded.data, index - 1)[0]
-            if index not in stops:
-                continue
-            metric, x = next_tasks(run["params"], index)
-            worse = (1 - metric / stops[index]) * (1 if problem.higher_is_better else -1)
-            for gap, health in zip(
-                worse, probes(run["params"], start, fresh, x)._series(), strict=True
-            ):
-                layers, refit = health._evidence()
-                saturated = float(health.outputs["output"]["saturated"])
-                yield {"gap": float(gap), "layers": layers, "refit": refit, "output": saturated}
+            if index in stops:
+                yield from trial(run["params"], index)
+
+
+class Trial:
+    """For each seed: how much worse than a fresh network it learns, and what a probe finds."""
+
+    def __init__(self, loaded, plain, tasks=2, is_direct=True):
+        self.loaded, self.plain, self.tasks, self.of_fresh = loaded, plain, tasks, {}
+        self.start, self.fresh = plain.start()["params"], plain.start(1)["params"]
+
+        def probe(each):
+            params, start, fresh, x = each
+            model = lambda params, x: loaded.problem.network.apply(params, x)[0]  # noqa: E731
+            return cbopt.probe(model, params, x, earlier=start, fresh=fresh if is_direct else None)
+
+        self.probes = jax.jit(lambda *each: jax.lax.map(probe, each))
+
+    def __call__(self, params, index):
+        if index not in self.of_fresh:
+            self.of_fresh[index] = self._next_tasks(self.fresh, index)[0]
+        metric, x = self._next_tasks(params, index)
+        sign = 1 if self.loaded.problem.higher_is_better else -1
+        gaps = sign * (1 - metric / self.of_fresh[index])
+        series = self.probes(params, self.start, self.fresh, x)._series()
+        for gap, health in zip(gaps, series, strict=True):
+            saturated = float(health.outputs["output"]["saturated"])
+            yield {"gap": float(gap), "evidence": health._evidence(), "output": saturated}
+
+    def _next_tasks(self, params, first):
+        run, metrics, inputs = self.plain.start() | {"params": params}, [], []
+        for index in range(first, first + self.tasks):
+            run, metric, x = self.plain._learn(run, self.loaded.data, index)
+            metrics.append(metric)
+            inputs.append(x[:, :512])
+        return np.sum(metrics, 0), inputs[0]
 
 
 def signs(network):
     """Each candidate measure, such that more is worse."""
     keys = ("dormant", "dead", "saturated", "rank_kept", "weight_growth")
-    found = {key: verdicts.worst(network["layers"], key, key == "rank_kept")[0] for key in keys}
-    own, fresh = (1 - network["refit"][key] for key in ("unfitted", "unfitted_fresh"))
+    layers, refit = network["evidence"]
+    found = {key: verdicts.worst(layers, key, key == "rank_kept")[0] for key in keys}
+    own, fresh = (1 - refit[key] for key in ("unfitted", "unfitted_fresh"))
     others = {"saturated outputs": network["output"], "direct test": -own / fresh}
     return found | {"rank_kept": -found["rank_kept"]} | others
 
 
 def verdict(network, way):
+    layers, refit = network["evidence"]
     ratios = ("rank_kept", "weight_growth") if way == "alone" else ()
     layers = {
         name: {key: x for key, x in measures.items() if key not in ratios}
-        for name, measures in network["layers"].items()
+        for name, measures in layers.items()
     }
-    return verdicts.judge(layers, network["refit"] if way == "and fresh" else {}).is_losing
+    return verdicts.judge(layers, refit if way == "and fresh" else {})
 
 
-def tables(records):
-    labelled = {
-        name: [(not n["gap"] <= LOST, n) for n in found if not KEPT < n["gap"] <= LOST]
-        for name, found in records.items()
-    }
-    everything = [pair for pairs in labelled.values() for pair in pairs]
-    lost, kept = (
-        [signs(n) for is_lost, n in everything if is_lost == flag] for flag in (True, False)
-    )
+def sides(networks):
+    """Those that have lost plasticity, or diverged, and those that have kept it."""
+    return [n for n in networks if not n["gap"] <= LOST], [n for n in networks if n["gap"] <= KEPT]
+
+
+def chances(records):
+    lost, kept = ([*map(signs, side)] for side in sides([*chain(*records.values())]))
     rows = []
     for key in lost[0]:
         samples = (
@@ -107,14 +120,19 @@ def tables(records):
     title = "The chance that a measure is worse in a network that has lost plasticity"
     harness.table(title, ["measure", "chance"], rows)
 
-    def counts(pairs):
-        for way in WAYS:
-            for flag in (True, False):
-                flags = [verdict(n, way) for is_lost, n in pairs if is_lost == flag]
-                yield f"{sum(flags)} of {len(flags)}"
 
-    header = [f"{way}: {what}" for way in WAYS for what in ("hits", "false alarms")]
-    rows = [[name, *counts(pairs)] for name, pairs in (labelled | {"all": everything}).items()]
+def count(records, ways=WAYS):
+    def cell(networks, way):
+        found = [verdict(network, way) for network in networks]
+        told = [x.is_losing for x in found if x.can_tell]
+        untold = len(found) - len(told)
+        return f"{sum(told)} of {len(told)}" + f"; cannot tell {untold}" * bool(untold)
+
+    header = [f"{way}: {what}" for way in ways for what in ("hits", "false alarms")]
+    rows = [
+        [name, *(cell(side, way) for way in ways for side in sides(networks))]
+        for name, networks in (records | {"all": [*chain(*records.values())]}).items()
+    ]
     harness.table("Verdicts", ["problem", *header], rows)
 
 
@@ -131,7 +149,8 @@ def main():
         if not saved.exists():
             saved.write_text(json.dumps(list(networks(name, args.data, seeds))))
         records[name] = json.loads(saved.read_text())
-    tables(records)
+    chances(records)
+    count(records)
 
 
 if __name__ == "__main__":

@@ -166,6 +166,21 @@ def test_a_fallen_rank_counts_once_the_weights_have_grown(growth, is_losing):
     assert health.losing_plasticity == is_losing and "rank of w has fallen" in health.verdict
 
 
+@pytest.mark.parametrize(
+    ("copies", "off", "start"),
+    [(1, 7, "The probe cannot tell"), (1, 8, "This network is"), (3, 7, "This network is")],
+)
+def test_it_cannot_tell_from_a_few_inputs_that_hardly_vary(copies, off, start):
+    x = np.tile(X / X.std(0) - (X / X.std(0)).mean(0) + 3, copies)  # 1 / (1 + 3²) varies
+    params = PARAMS | {
+        "w": np.ones((6 * copies, 8), "f4"),
+        "b": -999 * np.float32(np.arange(8) < off),
+    }
+    health = cbopt.probe(mlp(jax.nn.relu), params, x)
+    assert health.verdict.startswith(start)
+    assert health.losing_plasticity != ("(10% of their size varies)" in health.verdict)
+
+
 NEIGHBOURS = RNG.integers(0, len(X), (len(X), 2))
 ADJACENCY = np.eye(len(X), dtype="f4")[NEIGHBOURS].sum(1)
 MIXERS = {

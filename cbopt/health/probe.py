@@ -12,7 +12,7 @@ from cbopt._core.meshes import replicated
 from cbopt._core.paths import PyTree, leaves_by_path, nearest
 from cbopt._core.validation import FRACTION, check, check_static_int
 from cbopt.diagnostics import dormant_units, rank_of_spectrum
-from cbopt.health import batches, refit, sums
+from cbopt.health import batches, refit, sums, verdicts
 from cbopt.health.layers import Layer, find_layers
 from cbopt.health.result import Health, Measures, Row
 
@@ -87,7 +87,7 @@ def probe(
             fits = {name: refit.unfitted(fn, model, few, tx) for name, model in models}
         weights = leaves_by_path(params)
         rows = tuple(_row(name, layer, weights) for name, layer in layers.items())
-        return Health(now, outputs, fits, rows)
+        return Health(now, outputs, fits, _of_inputs(args), rows)
 
     # One program, with all that is no array held fixed.
     leaves, treedef = jax.tree.flatten((params, args, earlier, fresh))
@@ -134,6 +134,20 @@ def _measures(
         for index, y in enumerate(by_output)
     }
     return measures, outputs
+
+
+def _of_inputs(args: tuple[Any, ...]) -> Measures:
+    """For a few real features, the share of their mean square that varies between examples."""
+    arrays, length = (
+        [x for x in jax.tree.leaves(args) if getattr(x, "ndim", 0)],
+        batches.length(args),
+    )
+    is_few = 0 < sum(x.size for x in arrays) <= length * verdicts.FEW_FEATURES
+    if not is_few or len(sums.predictions(arrays)) < len(arrays):
+        return {}
+    x = jnp.hstack([replicated(x).reshape(length, -1).astype(jnp.float32) for x in arrays])
+    x = jnp.nan_to_num(x, posinf=0, neginf=0)
+    return {"variation": jnp.nan_to_num(x.var(0).sum() / jnp.square(x).mean(0).sum())}
 
 
 def _of_activations(found: sums.LayerSums, threshold: float) -> Measures:

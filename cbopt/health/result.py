@@ -71,6 +71,7 @@ class Health:
     layers: dict[str, Measures]
     outputs: dict[str, Measures]
     refit: Measures
+    _inputs: Measures
     _rows: tuple[Row, ...] = dataclasses.field(metadata={"static": True})
 
     def scalars(self) -> dict[str, jax.Array]:
@@ -81,7 +82,7 @@ class Health:
 
     @property
     def losing_plasticity(self) -> bool:
-        """The verdict as a flag."""
+        """The verdict as a flag. It is `False` where the probe cannot tell."""
         return verdicts.judge(*self._latest()._evidence()).is_losing
 
     @property
@@ -153,6 +154,7 @@ class Health:
         members |= {
             f"the {k}": {"nonfinite": float(y["nonfinite"])} for k, y in self.outputs.items()
         }
+        members["the inputs"] = {key: float(x) for key, x in self._inputs.items()}
         return members, {key: float(x) for key, x in self.refit.items()}
 
     def _table(self) -> tuple[list[list[str]], list[str]]:

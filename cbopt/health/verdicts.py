@@ -25,11 +25,14 @@ _LEAST_FIT = 0.6
 # A network first learns its mean output, and its ranks dip. It is young up to this growth.
 _YOUNG = 2.0
 _MOST_NONFINITE = 0.5
+# On few inputs that hardly vary, the measures describe one point, and no longer the network.
+FEW_FEATURES, _LEAST_VARIATION = 12, 0.25
 
 
 class Verdict(NamedTuple):
     is_losing: bool
     text: str
+    can_tell: bool = True
 
 
 def worst(layers: Layers, key: str, falls: bool = False) -> tuple[float, str] | None:
@@ -59,11 +62,20 @@ def judge(layers: Layers, refit: Mapping[str, float]) -> Verdict:
     gaps = f"{100 * share:.3g}% of the values of {name} are not finite"
     if share > _MOST_NONFINITE:
         return Verdict(True, f"{gaps}. Unless the inputs hold NaN, training has diverged.")
-    is_losing, text = _by_signs(layers, refit)
-    return Verdict(is_losing, f"{gaps}, and were left out: check the inputs. {text}")
+    rest = _by_signs(layers, refit)
+    return rest._replace(text=f"{gaps}, and were left out: check the inputs. {rest.text}")
 
 
 def _by_signs(layers: Layers, refit: Mapping[str, float]) -> Verdict:
+    variation, _ = worst(layers, "variation") or (1.0, "")
+    dead, _ = worst(layers, "dead") or (0.0, "")
+    if variation < _LEAST_VARIATION and dead < 1:  # Nothing passes a layer that is wholly dead.
+        text = (
+            f"The probe cannot tell. These inputs are few and nearly alike ({variation:.0%} of "
+            "their size varies), as an on-policy agent's often are, and on such inputs its verdict "
+            "is no better than chance. Go by the return, or by the loss on new tasks."
+        )
+        return Verdict(False, text, can_tell=False)
     signs, usual = [], "these are within the usual range"
     growth, _ = worst(layers, "weight_growth") or (0.0, "")
     for key, sign in SIGNS.items():
