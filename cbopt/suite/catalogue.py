@@ -141,13 +141,13 @@ LONG = {
         "Online permuted images",
         vision.LongPermuted,
         "images",
-        _defaults(100, 5000, 1, 300, seeds=2, learning_rate=1e-4, weight_decay=0.0),
+        _defaults(100, 5000, 1, 300, seeds=2, learning_rate=1e-4, weight_decay=0.05),
     ),
     "long-languages": Entry(
         "A cycle of languages",
         languages.LanguageCycle,
         "languages",
-        _defaults(20, 2000, 4, 128, seeds=2, learning_rate=1e-3, weight_decay=0.0),
+        _defaults(20, 2000, 4, 128, seeds=2, learning_rate=1e-3, weight_decay=0.1),
     ),
     "long-ppo": Entry(
         "rejax's PPO on a shifting CartPole",

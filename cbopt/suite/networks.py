@@ -179,7 +179,8 @@ class Transformer:
         }
 
     def apply(self, params: PyTree, x: jax.Array) -> tuple[jax.Array, Hidden]:
-        scales, hidden = (norm["scale"] for norm in params["norms"]), {}
+        scales = (norm["scale"] for norm in params["norms"])
+        hidden: Hidden = {}
         stream = (params["tokens"][x] + params["places"]).reshape(-1, self.width)
         for n in self._suffixes:
             normed = jax.nn.standardize(stream) * next(scales)

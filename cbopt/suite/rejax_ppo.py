@@ -158,7 +158,9 @@ class RejaxPPO(Problem):
 
         agent = self._agent.replace(env=_Shifted(self._agent.env, task[0]), eval_callback=returns)
         states = {
-            f"{name}_ts": TrainState(0, None, learner.params[name], tx, learner.state[name])
+            f"{name}_ts": TrainState(
+                0, getattr(agent, name).apply, learner.params[name], tx, learner.state[name]
+            )
             for name, tx in fit.tx._asdict().items()
         }
         run, found = agent.train(train_state=agent.init_state(task[1]).replace(**states))
