@@ -10,7 +10,7 @@ from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.trees import trainable
 from cbopt._core.validation import FRACTION, check
 from cbopt.plasticity.need.summary import plastic_summary
-from cbopt.plasticity.replacement.reporting import group_reports
+from cbopt.plasticity.replacement.reporting import group_reports, receipt_summary
 from cbopt.units.stats import ActivationStats, activation_stats
 
 __all__ = [
@@ -142,7 +142,9 @@ def summary(
             `<group>/mean_age` and `<group>/mean_utility`. With `plastic` or `rewind` it gives,
             under `plastic/`: `evidence`, `alarm_steps` and `growth` for what they saw; `damping`,
             `pull`, `hidden_pull` and `units_due` for what each rule does now; `total_pull`,
-            `total_hidden_pull` and `replacements` for the whole run; and `active`.
+            `total_hidden_pull` and `replacements` for the whole run; and `active`. Both kinds give
+            `updates_rescaled`, which is 1 while something after the method rescales its updates,
+            and so spoils it. Outside `jit` that raises a `ValueError` with the remedy.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -167,7 +169,7 @@ def summary(
         scalars[f"{name}/replacements"] = group.replacements.sum()
         scalars[f"{name}/mean_age"] = group.age.mean(dtype=jnp.float32)
         scalars[f"{name}/mean_utility"] = group.utility.mean()
-    return scalars | plastic_summary(state)
+    return scalars | plastic_summary(state) | receipt_summary(state)
 
 
 def _spectrum(h: jax.Array) -> jax.Array:

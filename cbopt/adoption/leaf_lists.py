@@ -56,7 +56,7 @@ def _forms(node: Any) -> Iterator[Form]:
         return
     earlier = node
     if isinstance(node, ReplacementState):
-        alone = packing.unpacked(node._replace(inner_state=None))
+        alone = packing.unpacked(node._replace(receipt=None, inner_state=None))
         earlier = alone._replace(inner_state=node.inner_state)
     for fields in (children(node), *releases.earlier_forms(earlier)):
         yield from _joined(

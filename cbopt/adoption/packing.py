@@ -15,6 +15,7 @@ from cbopt._core.paths import PyTree
 from cbopt.adoption import arrays
 from cbopt.adoption.parts import as_array, children, is_array
 from cbopt.adoption.releases import UnitResetState
+from cbopt.plasticity.receipts import Receipt
 from cbopt.plasticity.replacement.layout import Layout
 from cbopt.plasticity.replacement.records import GroupState
 from cbopt.plasticity.replacement.reporting import states_in
@@ -22,6 +23,8 @@ from cbopt.plasticity.replacement.state import ReplacementState
 from cbopt.plasticity.reset import fresh
 
 _CLOCKS = ("count", "sample_phase", "replace_phase", "seed")
+# Format 1 had no field for it, so it travels among the sources, under a key that no path has.
+_RECEIPT = "%receipt"
 
 
 def unpacked(tree: PyTree, like: PyTree = None) -> PyTree:
@@ -45,12 +48,18 @@ def packed(tree: PyTree, like: PyTree) -> PyTree:
             return node
         layout, sources = new.read_layout(), dict(node.fresh)
         table = fresh.packed(sources.pop(key) for key in layout.spreads)
+        receipt = sources.pop(_RECEIPT, None)
         joined = layout.pack(node.groups), table
         stacks, spreads = jax.tree.map(arrays.placed, joined, (new.stacks, new.spreads))
         inner = packed(node.inner_state, new.inner_state)
         clocks = {name: getattr(node, name) for name in _CLOCKS}
         return new._replace(
-            **clocks, stacks=stacks, spreads=spreads, fresh=sources, inner_state=inner
+            **clocks,
+            stacks=stacks,
+            spreads=spreads,
+            fresh=sources,
+            receipt=receipt,
+            inner_state=inner,
         )
 
     return jax.tree.map(closed, like, tree, is_leaf=lambda x: isinstance(x, ReplacementState))
@@ -78,6 +87,8 @@ def _unpacked(fields: Mapping[str, Any], layout: Layout) -> UnitResetState:
     for key, start in layout.offsets.items():
         both = own["spreads"][:, start : start + math.prod(layout.spreads[key])]
         sources[key] = fresh.Spread(*both.reshape(2, *layout.spreads[key]))
+    if own.get("receipt"):
+        sources[_RECEIPT] = Receipt(**own["receipt"])
     clocks: list[Any] = [own[name] for name in _CLOCKS]
     return UnitResetState(*clocks, layout.unpack(stacks), sources, None)  # type: ignore[call-arg]
 

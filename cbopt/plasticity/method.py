@@ -21,12 +21,14 @@ class Method:
     the innermost outwards. Each stage gets and returns the method's own state.
 
     Attributes:
-        state_type: a NamedTuple with a field `inner_state`, which cbopt fills in.
+        state_type: a NamedTuple with a field `inner_state`, which cbopt fills in. So it does a
+            field `receipt`, if there is one, by which it notices that the updates are rescaled.
         roles: by field of that state, how it follows other methods' changes to the weights; see
             `register_state`. Other fields are left alone.
         keywords: the extra arguments that it reads from `step.extra`. They do not reach the
             inner optimizer.
         resets: whether `weights` calls `step.reset`, on single `"entries"` or on whole `"units"`.
+            Without it, that call is refused.
         takes_blocks: whether it is right on the blocks of tensors that `shard_map` has split.
             `step.shards` sums over whole tensors.
         is_entrywise: for a method that `wakes`, whether `weights` keeps its state, and moves each

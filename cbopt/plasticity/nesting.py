@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path
+from cbopt._core.validation import check_choice
 from cbopt.plasticity.gradients import Gradients
 from cbopt.plasticity.method import Method, overrides
 from cbopt.plasticity.moments.followers import Follower
@@ -70,6 +71,7 @@ def enrol(method: Method) -> None:
         raise ValueError(
             f"{method.name}.state_type must be a NamedTuple with a field named inner_state."
         )
+    check_choice((None, "entries", "units"), resets=method.resets)
     shared: dict[str, Any] = {field: "shared" for field in fields if field != "inner_state"}
     register_state(method.state_type, **shared | dict(method.roles))
     _method_of[method.state_type] = type(method)

@@ -17,7 +17,7 @@ import optax
 
 from cbopt._core import rounding, stepping, trees
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path, replace_leaves
-from cbopt.plasticity import callers, guards, nesting, penalties
+from cbopt.plasticity import callers, guards, nesting, penalties, receipts
 from cbopt.plasticity.check import trial as trials
 from cbopt.plasticity.gradients import Gradients
 from cbopt.plasticity.method import Method, overrides
@@ -85,6 +85,8 @@ class Nest:
         self.stages, self.optimizer = tuple(stages), optimizer
         self.methods = [stage for stage in stages if isinstance(stage, Method)]
         self.writers = Writers.among(stages)
+        writers = self.writers.methods.items()
+        self._receipted = [index for index, x in writers if "receipt" in x.state_type._fields]
         self.followers = [*map(nesting.follower, stages), Follower(optimizer)]
         # Updates that are rescaled after cbopt's optimizer has rounded them are rounded again.
         earlier = (tx for stage in stages if isinstance(stage, Chain) for tx in stage.before)
@@ -107,6 +109,10 @@ class Nest:
             for index, (follower, state) in enumerate(zip(self.followers, states, strict=True)):
                 if index != writer and (changed := set(paths) - frozen):
                     follower.slots(state, params, changed, change)
+        for index in self._receipted:
+            weights = leaves_by_path(params)
+            receipt = receipts.first(weights, find_shards(weights), self._frozen.paths(params))
+            states[index] = states[index]._replace(receipt=receipt)
         return nesting.join(self.stages, states)
 
     def advance(
@@ -123,6 +129,9 @@ class Nest:
         if additive and self.writers.methods and not trial:
             self._refuse_spoilers(params)
         states = nesting.split(self.stages, state)
+        # Receipts stay out of the conditionals.
+        kept = {index: states[index].receipt for index in self._receipted}
+        states = [x._replace(receipt=None) if i in kept else x for i, x in enumerate(states)]
         step = self._begin(params, grads, extra)
         nesting.check_anchors(self.stages, states, step.old)
         step, adjusted, extras = self._gradient_stages(step, states, Gradients(params, grads))
@@ -137,6 +146,9 @@ class Nest:
                 step = self._drafted(step, tree, states, additive)
                 step = self.writers.tried(step, trial) if trial else self.writers.written(step)
                 tree, states = replace_leaves(tree, step.written.results), [*step.states]
+        for index, old in kept.items():
+            receipt = receipts.renewed(old, step, tree, additive)
+            states[index] = states[index]._replace(receipt=receipt)
         return tree, nesting.join(self.stages, states)
 
     def _decided_first(

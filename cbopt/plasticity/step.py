@@ -100,6 +100,12 @@ class Step:
         """
         check_choice(("typical", "zero", "keep", "restart"), moments=moments)
         self._check_paths(values)
+        if not self.written.setting.may_reset:
+            raise ValueError(
+                "A method that calls step.reset must say so, or init cannot refuse a pipeline that "
+                'would miss its resets. In its class, set resets = "units" if it renews whole '
+                'units, and otherwise resets = "entries".'
+            )
         if not values:
             return self
         resets = {path: _as_resets(given, self.old[path]) for path, given in values.items()}

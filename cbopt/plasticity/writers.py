@@ -45,7 +45,7 @@ class Writers:
         results, flags = step.written.results, []
         step = _with_results(step, {})
         for index, method in self.methods.items():
-            flag, state = method.prepare(_turn(step, index), step.states[index])
+            flag, state = method.prepare(_turn(step, index, method), step.states[index])
             step = _with_state(step, index, state)
             flags.append(flag)
         return _with_results(step, results), _any(flags)
@@ -76,7 +76,7 @@ class Writers:
 
     def _changed(self, step: Step) -> Step:
         for index, method in self.methods.items():
-            step, state = method.weights(_turn(step, index), step.states[index])
+            step, state = method.weights(_turn(step, index, method), step.states[index])
             step = _with_state(step, index, state)
         return step
 
@@ -128,7 +128,7 @@ def _with_state(step: Step, index: int, state: object) -> Step:
     return dataclasses.replace(step, draft=step.written.with_state(index, state))
 
 
-def _turn(step: Step, index: int) -> Step:
+def _turn(step: Step, index: int, method: Method) -> Step:
     draft = step.written.with_state(index, None)
-    setting = dataclasses.replace(draft.setting, writer=index)
+    setting = dataclasses.replace(draft.setting, writer=index, may_reset=bool(method.resets))
     return dataclasses.replace(step, draft=dataclasses.replace(draft, setting=setting))

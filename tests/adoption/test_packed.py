@@ -81,7 +81,8 @@ def test_a_later_format_and_a_damaged_layout_are_refused(monkeypatch):
 
 
 def test_a_stack_of_runs_is_reported_by_group():
-    runs = [used(eager(optax.sgd(0.1), UNITS).init(PARAMS), seed) for seed in (0, 1)]
+    state = eager(optax.sgd(0.1), UNITS).init(PARAMS)
+    runs = [used(state, seed)._replace(receipt=state.receipt) for seed in (0, 1)]
     stacked = jax.tree.map(lambda *x: np.stack(x), *runs)
     expected = jax.tree.map(lambda *x: np.stack(x), *map(cbopt.report, runs))
     chex.assert_trees_all_equal(cbopt.report(stacked), expected)

@@ -79,6 +79,27 @@ def test_init_refuses_an_optimizer_that_cannot_follow_what_it_changes():
     chex.assert_trees_all_equal(wrap(flat, Keeping()).init(PARAMS).inner_state, flat.init(PARAMS))
 
 
+def test_resets_must_be_declared():
+    class Silent(Rare):
+        def weights(self, step, state):
+            return step.reset({"b0": (True, 0.0)}), state
+
+    class Declared(Silent):
+        resets = "entries"
+
+    class Vague(Silent):
+        resets = True
+
+    def stepped(tx):
+        return cbopt.step(tx, PARAMS, tx.init(PARAMS), PARAMS)[0]
+
+    assert not stepped(wrap(SGD, Declared()))["b0"].any()
+    with pytest.raises(ValueError, match='set resets = "units"'):
+        stepped(wrap(wrap(SGD, Declared()), Silent()))
+    with pytest.raises(ValueError, match=r"resets.*entries"):
+        wrap(SGD, Vague())
+
+
 def test_there_are_no_new_weights_before_the_optimizer_has_run():
     class Early(Rare):
         def gradient(self, step, state):

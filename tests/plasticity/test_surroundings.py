@@ -97,7 +97,8 @@ def test_micro_batches_that_cannot_be_summed_are_refused():
     earlier = tx.init(PARAMS)._replace(inner_opt_state=REDO.init(PARAMS))
     with pytest.raises(ValueError, match="adopt_state"):
         jax.eval_shape(tx.update, PARAMS, earlier, PARAMS, **given)
-    for saved in (earlier, jax.tree.leaves(unpacked(earlier))):  # the second as 0.2 saved it
+    released = earlier._replace(inner_opt_state=earlier.inner_opt_state._replace(receipt=None))
+    for saved in (earlier, jax.tree.leaves(unpacked(released))):  # the second as 0.2 saved it
         chex.assert_trees_all_equal(cbopt.adopt_state(tx, PARAMS, saved), tx.init(PARAMS))
     hidden = optax.MultiSteps(REDO._replace(update=jax.jit(REDO.update)), 2)
     with pytest.raises(ValueError, match="last micro-batch alone"):

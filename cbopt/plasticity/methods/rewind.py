@@ -22,6 +22,7 @@ from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.need.evidence import Evidence, after_reading, no_evidence
 from cbopt.plasticity.need.outputs import output_paths
 from cbopt.plasticity.pipeline import wrap
+from cbopt.plasticity.receipts import Receipt
 from cbopt.plasticity.shards import vary_like
 from cbopt.plasticity.step import Step, Tensors
 from cbopt.units.declare import Units
@@ -90,6 +91,7 @@ class RewindState(NamedTuple):
         count: the steps so far.
         evidence: the running averages that raise an alarm.
         actions: what came of it.
+        receipt: what shows whether its updates arrive.
         inner_state: the inner optimizer's state.
     """
 
@@ -97,6 +99,7 @@ class RewindState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     evidence: Evidence
     actions: Actions
+    receipt: Receipt | None
     inner_state: optax.OptState
 
 
@@ -182,7 +185,7 @@ class Rewind(Method):
             **{name: jnp.zeros((), jnp.float32) for name in ("echo", "owed")},
         )
         records = vary_like((count, no_evidence(), actions), params)
-        return RewindState(trees.mirror(params, copies), *records, None)  # type: ignore[call-arg]
+        return RewindState(trees.mirror(params, copies), *records, None, None)  # type: ignore[call-arg]
 
     def gradient(self, step: Step, state: RewindState) -> tuple[Terms, RewindState]:
         anchors = leaves_by_path(state.anchor)

@@ -104,7 +104,8 @@ class Replacement(Method):
         sources: dict[str, Any] = fresh.remember(groups, weights, self.fresh, self.initial, seed)
         spreads = fresh.packed(sources.pop(key) for key in layout.spreads)
         clocks = _counter(), _counter(), _counter()
-        return ReplacementState(*clocks, seed, layout.stored(), stacks, spreads, sources, None)
+        stored = layout.stored()
+        return ReplacementState(*clocks, seed, stored, stacks, spreads, sources, None, None)
 
     def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
         groups = bind(self.networks, params).values()

@@ -10,6 +10,7 @@ import optax
 
 from cbopt._core.paths import PyTree, is_box, join
 from cbopt.plasticity.methods.rewind import RewindState
+from cbopt.plasticity.receipts import Receipt, are_rescaled
 from cbopt.plasticity.replacement.state import ReplacementState
 
 
@@ -40,6 +41,10 @@ def report(state: PyTree) -> dict[str, GroupReport]:
             path of its state. It is empty for `plastic` without units, of which
             `cbopt.diagnostics.summary` tells.
 
+    Raises:
+        ValueError: outside `jit`, if something has rescaled the method's updates, so that its
+            resets did not arrive.
+
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> params = {"w1": jnp.ones((2, 3)), "w2": jnp.ones((3, 1))}
@@ -48,6 +53,7 @@ def report(state: PyTree) -> dict[str, GroupReport]:
         >>> cbopt.report(tx.init(params))["hidden"].age.tolist()
         [0, 0, 0]
     """
+    receipt_summary(state)
     reports = group_reports(state)
     if not reports and not any(states_in(state, RewindState)):
         raise ValueError(
@@ -56,6 +62,13 @@ def report(state: PyTree) -> dict[str, GroupReport]:
             "target, or its states come back as plain dicts."
         )
     return reports
+
+
+def receipt_summary(state: PyTree) -> dict[str, jax.Array]:
+    """Whether something rescales the methods' updates. Outside `jit` that raises."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Receipt))
+    found = [node for node in nodes if isinstance(node, Receipt)]
+    return {"updates_rescaled": are_rescaled(found).astype(jnp.int32)} if found else {}
 
 
 def group_reports(state: PyTree) -> dict[str, GroupReport]:

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import optax
 
+from cbopt.plasticity.receipts import Receipt
 from cbopt.plasticity.replacement.layout import Layout
 from cbopt.plasticity.replacement.records import GroupState
 from cbopt.plasticity.reset.fresh import PackedSpread
@@ -25,6 +26,7 @@ class ReplacementState(NamedTuple):
         stacks: the records of all groups of one shape, with a row for each group.
         spreads: a row of the tensors' initial means, and one of their deviations; or `None`.
         fresh: by path, each tensor's copy in the fresh model, if one was given.
+        receipt: what shows whether its updates arrive.
         inner_state: the inner optimizer's state.
     """
 
@@ -36,6 +38,7 @@ class ReplacementState(NamedTuple):
     stacks: dict[str, GroupState]
     spreads: jax.Array | None
     fresh: dict[str, jax.Array]
+    receipt: Receipt | None
     inner_state: optax.OptState
 
     @property

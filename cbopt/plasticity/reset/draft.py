@@ -40,6 +40,7 @@ class Setting:
         time: seeds the rounding of narrow weights, or is `None` to round to nearest.
         followers: the owner of each state.
         writer: the index of the method that writes. The draft has `None` for its state.
+        may_reset: whether that method has declared its resets.
     """
 
     params: PyTree
@@ -48,6 +49,7 @@ class Setting:
     time: jax.Array | None
     followers: Sequence[Follower]
     writer: int = -1
+    may_reset: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
