@@ -80,6 +80,16 @@ class Leaf(NamedTuple):
         """That of the arithmetic."""
         return working_dtype(self.param, self.grad, self.slots)
 
+    @property
+    def rounds(self) -> bool:
+        """Whether the new parameter is rounded by chance."""
+        return self.dither is not None and self.param.dtype.itemsize <= 2
+
+    def update_to(self, new: jax.Array) -> jax.Array:
+        """The update that leads exactly to this rounded weight, and so survives `apply_updates`."""
+        difference = new.astype(self.dtype) - self.param.astype(self.dtype)
+        return difference.astype(wider_dtype(self.param, self.grad))
+
 
 class Stepped(NamedTuple):
     """A leaf's new parameter or its update, and its new state."""

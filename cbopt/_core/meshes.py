@@ -6,12 +6,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 from cbopt._core.paths import PyTree
 
 
+def is_split(x: jax.Array) -> bool:
+    """Whether an Explicit mesh spreads `x` over its devices."""
+    return any(jax.typeof(x).sharding.spec)
+
+
 def replicated(x: jax.Array) -> jax.Array:
     """`x` on every device of an Explicit mesh, where sorting and indexing need that."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
+    if not is_split(x):
         return x
-    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
+    return jax.sharding.reshard(x, jax.typeof(x).sharding.update(spec=PartitionSpec()))
 
 
 def kept_whole(x: jax.Array) -> jax.Array:

@@ -40,7 +40,7 @@ struct Adafactor {
     const auto step = [this, size = StepSize(sums, call.param.size)](const Tile<T>& x, auto&...) {
       Loop(x.size, [shrinkage = shrinkage, size, x](int64_t i) {
         const T param = x.param[i], u = x.grad[i] / std::sqrt(x.slots[0][i]);
-        x.param[i] = param - AddScaled(size * u, shrinkage, param);
+        x.Descend(i, AddScaled(size * u, shrinkage, param));
       });
     };
     Pass<T>(call, kGrad | kParam | kSlots | kWrite, step, true);
@@ -58,7 +58,7 @@ struct Adafactor {
           const T* scales = &column_scales[row / rows * columns + x.begin - row * columns];
           Loop(x.size, [=, shrinkage = shrinkage, row_scale = row_scales[row]](int64_t i) {
             const T param = x.param[i], u = x.grad[i] * row_scale * scales[i];
-            x.param[i] = param - AddScaled(size * u, shrinkage, param);
+            x.Descend(i, AddScaled(size * u, shrinkage, param));
           });
         });
       }

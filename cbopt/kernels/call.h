@@ -25,6 +25,9 @@ struct Call {
   void* pool;
   std::string_view kernel;
   Tensor coefficients, param, grad, anchor;
+  // The new parameter, or the update if `is_additive`. It may lie where `param` or `grad` does.
+  Tensor result;
+  bool is_additive = false;
   std::array<Tensor, kMostSlots> slots;
   int slot_count = 0;
   // The rule sees scale * grad + pull * (param - anchor).

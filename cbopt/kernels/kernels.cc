@@ -11,8 +11,42 @@ namespace cbopt {
 namespace {
 
 namespace ffi = xla::ffi;
-using Buffer = ffi::AnyBuffer;
+using Operand = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
+
+// What one member of a batch has of an operand or a result.
+struct Buffer {
+  void* data;
+  int64_t size;
+  ffi::DataType type;
+  ffi::Span<const int64_t> axes;
+};
+
+// Under vmap every operand and result starts with the same axes, which are all that a scalar has.
+class Batch {
+ public:
+  explicit Batch(Operand scalar) : axes_(scalar.dimensions()), size_(scalar.element_count()) {}
+
+  int64_t Size() const { return size_; }
+
+  bool Spans(const std::vector<Operand>& operands) const {
+    return std::all_of(operands.begin(), operands.end(), [this](Operand operand) {
+      const auto axes = operand.dimensions();
+      return axes.size() >= axes_.size() && std::equal(axes_.begin(), axes_.end(), axes.begin());
+    });
+  }
+
+  Buffer Member(Operand operand, int64_t index) const {
+    const auto axes = operand.dimensions();
+    return {static_cast<char*>(operand.untyped_data()) + operand.size_bytes() / size_ * index,
+            static_cast<int64_t>(operand.element_count()) / size_, operand.element_type(),
+            {axes.begin() + axes_.size(), axes.size() - axes_.size()}};
+  }
+
+ private:
+  ffi::Span<const int64_t> axes_;
+  int64_t size_;
+};
 
 ffi::Error Refuse(const std::string& reason) {
   return ffi::Error::InvalidArgument("cbopt kernel: " + reason +
@@ -21,34 +55,33 @@ ffi::Error Refuse(const std::string& reason) {
 
 // The buffer, if it holds floats that arithmetic of this width can read.
 std::optional<Tensor> Floats(Buffer buffer, bool is_wide) {
-  Tensor tensor{buffer.untyped_data(), static_cast<int64_t>(buffer.element_count())};
-  const ffi::DataType type = buffer.element_type();
+  const ffi::DataType type = buffer.type;
   if (is_wide ? type != ffi::F64 : type != ffi::F32 && type != ffi::BF16) return std::nullopt;
-  tensor.format = is_wide ? Format::kFloat64 : type == ffi::F32 ? Format::kFloat32 : Format::kBFloat16;
-  return tensor;
+  const Format narrow = type == ffi::F32 ? Format::kFloat32 : Format::kBFloat16;
+  return Tensor{buffer.data, buffer.size, is_wide ? Format::kFloat64 : narrow};
 }
 
 bool IsNumber(Buffer buffer, bool is_wide) {
-  return buffer.element_count() == 1 && buffer.element_type() == (is_wide ? ffi::F64 : ffi::F32);
+  return buffer.size == 1 && buffer.type == (is_wide ? ffi::F64 : ffi::F32);
 }
 
 double Read(Buffer number) {
-  if (number.element_type() == ffi::F64) return *number.typed_data<double>();
-  return *number.typed_data<float>();
+  if (number.type == ffi::F64) return *static_cast<double*>(number.data);
+  return *static_cast<float*>(number.data);
 }
 
 void Write(Buffer number, double value) {
-  if (number.element_type() == ffi::F64) {
-    *number.typed_data<double>() = value;
+  if (number.type == ffi::F64) {
+    *static_cast<double*>(number.data) = value;
   } else {
-    *number.typed_data<float>() = static_cast<float>(value);
+    *static_cast<float*>(number.data) = static_cast<float>(value);
   }
 }
 
 // Fills in all that makes up the gradient. An empty anchor is none.
 const char* TakeGradient(Call& call, Buffer scale, Buffer pull, Buffer grad, Buffer anchor,
                          Buffer param) {
-  const bool is_wide = grad.element_type() == ffi::F64;
+  const bool is_wide = grad.type == ffi::F64;
   const auto g = Floats(grad, is_wide), a = Floats(anchor, is_wide), p = Floats(param, is_wide);
   if (!g || !a || !p || !IsNumber(scale, is_wide) || !IsNumber(pull, is_wide)) {
     return "unsupported dtypes";
@@ -57,7 +90,7 @@ const char* TakeGradient(Call& call, Buffer scale, Buffer pull, Buffer grad, Buf
   if (a->size != 0 && a->size != p->size) return "wrong anchor size";
   call.grad = *g, call.anchor = *a, call.param = *p;
   call.scale = Read(scale), call.pull = Read(pull);
-  const auto axes = param.dimensions();
+  const auto axes = param.axes;
   if (axes.size() >= 2) call.rows = axes[axes.size() - 2], call.columns = axes.back();
   return nullptr;
 }
@@ -67,16 +100,15 @@ const char* TakeSlots(Call& call, const std::vector<Buffer>& buffers) {
   const bool is_wide = call.grad.format == Format::kFloat64;
   for (size_t i = 0; i < buffers.size(); ++i) {
     std::optional<Tensor> slot = Floats(buffers[i], is_wide);
-    const ffi::DataType type = buffers[i].element_type();
+    const ffi::DataType type = buffers[i].type;
     if ((type == ffi::S8 || type == ffi::U8) && !is_wide && i + 1 < buffers.size()) {
       const Buffer codes = buffers[i], scales = buffers[++i];
-      if (scales.element_type() != ffi::S16 ||
-          scales.element_count() * kBlock != codes.element_count()) {
+      if (scales.type != ffi::S16 || scales.size * kBlock != codes.size) {
         return "the scales do not fit their codes";
       }
-      slot = Tensor{codes.untyped_data(), static_cast<int64_t>(codes.element_count()),
+      slot = Tensor{codes.data, codes.size,
                     type == ffi::S8 ? Format::kSignedCodes : Format::kSquareCodes,
-                    scales.typed_data<int16_t>()};
+                    static_cast<int16_t*>(scales.data)};
     }
     if (!slot) return "a slot has the wrong size or dtype";
     if (call.slot_count == kMostSlots) return "wrong number of slots";
@@ -85,8 +117,23 @@ const char* TakeSlots(Call& call, const std::vector<Buffer>& buffers) {
   return nullptr;
 }
 
+// Fills in what a step reads beside the gradient and the slots, and where it writes.
+const char* TakeStep(Call& call, Buffer coefficients, Buffer count, Buffer salt, Buffer result) {
+  const bool is_wide = call.grad.format == Format::kFloat64;
+  const auto written = Floats(result, is_wide);
+  if (!written || coefficients.type != (is_wide ? ffi::F64 : ffi::F32) || count.type != ffi::S32 ||
+      salt.type != ffi::U32) {
+    return "unsupported dtypes";
+  }
+  if (written->size != call.param.size || count.size != 1 || salt.size != 1) return "wrong sizes";
+  call.coefficients = *Floats(coefficients, is_wide), call.result = *written;
+  call.count = *static_cast<uint32_t*>(count.data), call.salt = *static_cast<uint32_t*>(salt.data);
+  call.is_stochastic = call.salt != 0;
+  return nullptr;
+}
+
 // `vector_bits` is an upper limit.
-ffi::Error RunWidest(const Call& call, [[maybe_unused]] int64_t vector_bits, Sums& sums) try {
+const char* RunWidest(const Call& call, [[maybe_unused]] int64_t vector_bits, Sums& sums) {
   auto run = baseline::Run;
 #if defined(CBOPT_X86_VARIANTS)
   if (vector_bits >= 256 && __builtin_cpu_supports("avx2")) run = avx2::Run;
@@ -95,55 +142,83 @@ ffi::Error RunWidest(const Call& call, [[maybe_unused]] int64_t vector_bits, Sum
     run = avx512::Run;
   }
 #endif
-  const char* refusal = run(call, sums);
-  return refusal ? Refuse(std::string(call.kernel) + ": " + refusal) : ffi::Error::Success();
-} catch (const std::bad_alloc&) {
-  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "cbopt kernel: out of memory.");
+  return run(call, sums);
 }
 
-// One step. The remaining operands are the parameter and its slots, which change in place. A salt
-// of zero rounds to nearest.
-ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, int64_t vector_bits,
-                Buffer coefficients, ffi::BufferR0<ffi::S32> count, ffi::BufferR0<ffi::U32> salt,
-                Buffer scale, Buffer pull, Buffer grad, Buffer anchor, Buffer /* after */,
-                ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  if (operands.empty() || operands.size() != results.size()) return Refuse("wrong operand count");
-  std::vector<Buffer> buffers;
-  for (size_t i = 0; i < operands.size(); ++i) {
-    auto operand = operands.get<Buffer>(i);
-    auto result = results.get<Buffer>(i);
-    // XLA aliases the two, and first copies an operand that someone else still needs.
-    if (!operand.has_value() || !result.has_value() ||
-        operand->untyped_data() != (*result)->untyped_data()) {
-      return Refuse("each result must alias its operand");
+// Calls run(call, member) for each member, side by side, since one may be too small to share out.
+// `run` returns null, or why it refuses.
+template <typename Run>
+ffi::Error ForEach(const Batch& batch, const Call& shared, Run run) {
+  std::atomic<const char*> refusal{nullptr};
+  std::atomic<bool> lacks_memory{false};
+  const auto task = [&](int64_t index) {
+    try {
+      const auto member = [&](Operand operand) { return batch.Member(operand, index); };
+      if (const char* reason = run(shared, member)) refusal = reason;
+    } catch (const std::bad_alloc&) {
+      lacks_memory = true;
     }
-    buffers.push_back(*operand);
+  };
+  RunTasks(shared.pool, batch.Size(), &task, [](const void* erased, int64_t index) {
+    (*static_cast<decltype(&task)>(erased))(index);
+  });
+  if (lacks_memory) return {ffi::ErrorCode::kResourceExhausted, "cbopt kernel: out of memory."};
+  return refusal ? Refuse(std::string(shared.kernel) + ": " + refusal.load()) : ffi::Error::Success();
+}
+
+// One step. The remaining operands are the slots, which change in place. The parameter changes only
+// if XLA has made it the result. A salt of zero rounds to nearest.
+ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, bool is_additive,
+                int64_t vector_bits, Operand coefficients, Operand count, Operand salt,
+                Operand scale, Operand pull, Operand grad, Operand anchor, Operand /* after */,
+                Operand param, ffi::RemainingArgs old_slots, Result result,
+                ffi::RemainingRets new_slots) {
+  if (old_slots.size() != new_slots.size()) return Refuse("wrong operand count");
+  std::vector<Operand> slots;
+  for (size_t i = 0; i < old_slots.size(); ++i) {
+    auto before = old_slots.get<Operand>(i);
+    auto after = new_slots.get<Operand>(i);
+    // XLA aliases the two, and first copies an operand that someone else still needs.
+    if (!before.has_value() || !after.has_value() ||
+        before->untyped_data() != (*after)->untyped_data()) {
+      return Refuse("each slot must alias its result");
+    }
+    slots.push_back(*before);
   }
-  Call call{};
-  call.pool = &pool, call.kernel = kernel;
-  const char* refusal = TakeGradient(call, scale, pull, grad, anchor, buffers[0]);
-  if (!refusal) refusal = TakeSlots(call, {buffers.begin() + 1, buffers.end()});
-  if (refusal) return Refuse(refusal);
-  if (coefficients.element_type() != scale.element_type()) return Refuse("unsupported dtypes");
-  call.coefficients = *Floats(coefficients, scale.element_type() == ffi::F64);
-  call.count = static_cast<uint32_t>(*count.typed_data()), call.salt = *salt.typed_data();
-  call.is_stochastic = call.salt != 0;
-  Sums sums;
-  return RunWidest(call, vector_bits, sums);
+  const Batch batch(scale);
+  if (!batch.Spans({coefficients, count, salt, pull, grad, anchor, param, *result}) ||
+      !batch.Spans(slots)) {
+    return Refuse("wrong batch axes");
+  }
+  Call shared{};
+  shared.pool = &pool, shared.kernel = kernel, shared.is_additive = is_additive;
+  return ForEach(batch, shared, [&](Call call, auto own) {
+    std::vector<Buffer> own_slots;
+    for (Operand slot : slots) own_slots.push_back(own(slot));
+    auto refusal = TakeGradient(call, own(scale), own(pull), own(grad), own(anchor), own(param));
+    if (!refusal) refusal = TakeSlots(call, own_slots);
+    if (!refusal) refusal = TakeStep(call, own(coefficients), own(count), own(salt), own(*result));
+    Sums sums;
+    return refusal ? refusal : RunWidest(call, vector_bits, sums);
+  });
 }
 
 // The squared norm of the gradient that a rule would see.
-ffi::Error Measure(ffi::ThreadPool pool, int64_t vector_bits, Buffer scale, Buffer pull,
-                   Buffer grad, Buffer anchor, Buffer param, Result squares) {
-  Call call{};
-  call.pool = &pool, call.kernel = "measure";
-  if (auto refusal = TakeGradient(call, scale, pull, grad, anchor, param)) return Refuse(refusal);
-  const bool is_wide = scale.element_type() == ffi::F64;
-  if (!IsNumber(*squares, is_wide)) return Refuse("unsupported dtypes");
-  Sums sums;
-  ffi::Error error = RunWidest(call, vector_bits, sums);
-  Write(*squares, sums.update);
-  return error;
+ffi::Error Measure(ffi::ThreadPool pool, int64_t vector_bits, Operand scale, Operand pull,
+                   Operand grad, Operand anchor, Operand param, Result squares) {
+  const Batch batch(scale);
+  if (!batch.Spans({pull, grad, anchor, param, *squares})) return Refuse("wrong batch axes");
+  Call shared{};
+  shared.pool = &pool, shared.kernel = "measure";
+  return ForEach(batch, shared, [&](Call call, auto own) -> const char* {
+    auto refusal = TakeGradient(call, own(scale), own(pull), own(grad), own(anchor), own(param));
+    if (refusal) return refusal;
+    if (!IsNumber(own(*squares), scale.element_type() == ffi::F64)) return "unsupported dtypes";
+    Sums sums;
+    refusal = RunWidest(call, vector_bits, sums);
+    Write(own(*squares), sums.update);
+    return refusal;
+  });
 }
 
 }  // namespace
@@ -154,25 +229,28 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_step, cbopt::Step,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Attr<std::string_view>("kernel")
+                                  .Attr<bool>("is_additive")
                                   .Attr<int64_t>("vector_bits")
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<xla::ffi::BufferR0<xla::ffi::S32>>()
-                                  .Arg<xla::ffi::BufferR0<xla::ffi::U32>>()
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<cbopt::Buffer>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
                                   .RemainingArgs()
+                                  .Ret<cbopt::Operand>()
                                   .RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_measure, cbopt::Measure,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Attr<int64_t>("vector_bits")
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<cbopt::Buffer>()
-                                  .Arg<cbopt::Buffer>()
-                                  .Ret<cbopt::Buffer>());
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Ret<cbopt::Operand>());
 #pragma GCC visibility pop

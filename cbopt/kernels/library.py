@@ -14,9 +14,9 @@ FILE_NAME = "libcbopt_kernels.so"
 
 
 def cpu_kernels(*, require: bool = False) -> bool:
-    """Whether `cbopt.step` uses the C++ kernels for large leaves. If not, jax.numpy runs.
+    """Whether the optimizers use the C++ kernels for large leaves. If not, jax.numpy runs.
 
-    They are in use if they were compiled at install time, JAX runs on a single CPU device, and
+    They are in use if they were compiled at install time, JAX runs on the CPU, and
     `CBOPT_CPU_KERNELS` is not 0. That variable is read whenever a step is traced.
 
     Args:
@@ -41,9 +41,6 @@ def _obstacle() -> str | None:
         return "CBOPT_CPU_KERNELS is 0."
     if jax.default_backend() != "cpu":
         return f"JAX runs on {jax.default_backend()}."
-    if jax.device_count() > 1:
-        # XLA would gather sharded operands of a custom call, and a tracer hides its sharding.
-        return f"JAX has {jax.device_count()} CPU devices, and the kernels need a single one."
     return _register()
 
 

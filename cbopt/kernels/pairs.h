@@ -77,20 +77,22 @@ void StepPairs(const Call& call, const Rule rule, int64_t begin, int64_t end) {
   for (int stream = 0; stream < 3; ++stream) lines[stream].Draw(call, stream);
   alignas(64) uint16_t spares[2][kPairPiece];
   const float scale = call.scale;
+  const int32_t kept = std::is_same_v<Weight, float> && call.is_additive ? 0 : -1;
   for (; begin < end; begin += kPairPiece) {
     prefetcher.Beyond(begin);
     const Weight* grads = static_cast<const Weight*>(call.grad.data) + begin;
-    const Pairs<Weight> params(call.param, begin, lines[0], nullptr);
+    const Weight* params = static_cast<const Weight*>(call.param.data) + begin;
+    const Pairs<Weight> results(call.result, begin, lines[0], nullptr);
     const Pairs<First> firsts(call.slots[0], begin, lines[1], spares[0]);
     const Pairs<Second> seconds(call.slots[1], begin, lines[2], spares[1]);
     CBOPT_ROLLED
     for (int pair = 0; pair < kPairPiece / 2; ++pair) {
       float param[2], grad[2], first[2], second[2];
       ReadPair(grads, pair, grad), grad[0] *= scale, grad[1] *= scale;
-      params.Read(pair, param), firsts.Read(pair, first), seconds.Read(pair, second);
-      const Tile<float> both{begin + 2 * pair, 2, param, grad, {first, second}};
+      ReadPair(params, pair, param), firsts.Read(pair, first), seconds.Read(pair, second);
+      const Tile<float> both{begin + 2 * pair, 2, param, grad, {first, second}, param, kept};
       rule.Step(both, 0), rule.Step(both, 1);
-      params.Write(pair, param), firsts.Write(pair, first), seconds.Write(pair, second);
+      results.Write(pair, param), firsts.Write(pair, first), seconds.Write(pair, second);
     }
     firsts.Close(), seconds.Close();
   }
@@ -103,8 +105,9 @@ bool TryInPairs(const Call& call, const Rule& rule) {
   const bool are_halves = first == Format::kBFloat16 && second == Format::kBFloat16;
   const bool are_codes = first == Format::kSignedCodes && second == Format::kSquareCodes;
   if (!(are_halves || are_codes) || !call.is_stochastic || call.anchor.size > 0 ||
-      call.param.format != call.grad.format || call.param.size % kPairPiece != 0 ||
-      __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__) {
+      call.param.format != call.grad.format || call.param.format != call.result.format ||
+      (call.is_additive && call.result.format == Format::kBFloat16) ||
+      call.param.size % kPairPiece != 0 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__) {
     return false;
   }
   const auto step = call.param.format == Format::kBFloat16

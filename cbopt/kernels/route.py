@@ -7,11 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import custom_vmap
 
 from cbopt._core.blocks import BLOCK, Blocks
-from cbopt._core.leaves import Adjustment, Leaf, Stepped
+from cbopt._core.leaves import Adjustment, Leaf, Stepped, wider_dtype
+from cbopt._core.meshes import is_split
+from cbopt.kernels.either import either
 from cbopt.kernels.library import MEASURE, STEP, cpu_kernels
+from cbopt.kernels.order import as_one_task, in_optax_chain, when_made, written_after
 
 MIN_KERNEL_SIZE = 1 << 15
 """Smaller leaves stay with XLA, which can fuse their step with the making of their gradient."""
@@ -19,8 +21,10 @@ VECTOR_BITS = 512
 """The widest vectors that a kernel may use. All widths give the same bits."""
 # XLA needs only two passes for momentum, so its kernel pays once the model outgrows the caches.
 _MIN_TREE_FACTORS = {"momentum": 256}
+FUSED_BY_XLA = ("momentum", "adagrad", "adam", "rmsprop")
+"""Their updates follow from the new slots, so XLA works in place and writes no update down."""
 
-Reference = Callable[[Any, Leaf], Stepped]
+Reference = Callable[[Any, Leaf, bool], Stepped]
 
 
 def for_tree(kernel: str | None, params: Any) -> str | None:
@@ -30,52 +34,65 @@ def for_tree(kernel: str | None, params: Any) -> str | None:
     return kernel if total >= MIN_KERNEL_SIZE * _MIN_TREE_FACTORS.get(kernel or "", 0) else None
 
 
-def suits(leaf: Leaf) -> bool:
+def _suits(leaf: Leaf) -> bool:
     """Whether the kernels are in use, know this leaf's formats, and pay at its size."""
     known = ("float64",) if leaf.dtype == jnp.float64 else ("float32", "bfloat16")
     floats = [leaf.param, leaf.grad, leaf.adjustment.anchor]
     floats += [slot for slot in leaf.slots.values() if not isinstance(slot, Blocks)]
     has_codes = any(isinstance(slot, Blocks) for slot in leaf.slots.values())
-    meshes = (jax.typeof(leaf.param).sharding.mesh, jax.sharding.get_abstract_mesh())
     return (
         isinstance(leaf.param.size, int)  # Not so under shape polymorphism.
         and leaf.param.size >= MIN_KERNEL_SIZE
         and all(x is None or x.dtype.name in known for x in floats)
         and not (has_codes and (leaf.param.size % BLOCK or leaf.dtype == jnp.float64))
-        # A custom call would drop the sharding that other meshes keep in an array's type.
-        and all(kind == jax.sharding.AxisType.Auto for mesh in meshes for kind in mesh.axis_types)
+        and not any(map(is_split, jax.tree.leaves(leaf)))
         and cpu_kernels()
     )
 
 
-def in_order(leaves: Mapping[str, Leaf]) -> Mapping[str, Leaf]:
-    """`leaves`, waiting for all of their gradients.
+def run_all(
+    kernel: str | None,
+    reference: Reference,
+    coefficients: Mapping[str, Any],
+    leaves: Mapping[str, Leaf],
+    additive: bool,
+) -> dict[str, Stepped]:
+    """`reference(coefficients, leaf, additive)` by path, by `kernel` where that is faster.
 
-    The backward pass reads a weight after it has made that weight's gradient. Unless the step
-    waits for the end of that pass, XLA copies the weight first.
+    Coefficients are NamedTuples of scalars, whose None and bool fields are static.
     """
-    if len(leaves) < 2 or not any(map(suits, leaves.values())):
-        return leaves
-    firsts = [leaf.grad[(0,) * leaf.grad.ndim].astype(jnp.float32) for leaf in leaves.values()]
-    after = functools.reduce(jnp.maximum, firsts)
-    return {path: leaf._replace(after=after) for path, leaf in leaves.items()}
+    pays = not (additive and kernel in FUSED_BY_XLA)
+    chosen = {
+        path for path, x in leaves.items() if _takes(kernel, x) and (pays or _has_narrow_numbers(x))
+    }
+    after, is_chained = None, additive and in_optax_chain()
+    if chosen and len(leaves) > 1 and not additive:
+        # The backward pass reads a weight after it has made that weight's gradient. Unless a step
+        # in place waits for the end of that pass, XLA copies the weight first.
+        after = when_made([x.grad for x in leaves.values() if not is_split(x.grad)])
+    stepped = {}
+    for path, leaf in leaves.items():
+        own = coefficients[path]
+        if path not in chosen:
+            stepped[path] = reference(own, leaf, additive)
+            continue
+        static = own._make(x if x is None or isinstance(x, bool) else ... for x in own)
+        numbers = [0.0 if x is None else x for x in own]
+        leaf = leaf._replace(after=after)
+        stepped[path] = _run(kernel, reference, additive, is_chained, static, numbers, leaf)
+        after = when_made([stepped[path].result]) if additive else after
+    return stepped
 
 
-def run(kernel: str | None, reference: Reference, coefficients: Any, leaf: Leaf) -> Stepped:
-    """`reference(coefficients, leaf)`, by `kernel` where that is faster.
-
-    `coefficients` is a NamedTuple of scalars, whose None and bool fields are static.
-    """
+def _takes(kernel: str | None, leaf: Leaf) -> bool:
     has_narrow_factors = kernel == "adafactor" and any(
         slot.dtype != leaf.dtype for slot in jax.tree.leaves(leaf.slots)
     )
-    if kernel is None or has_narrow_factors or not suits(leaf):
-        return reference(coefficients, leaf)
-    static = coefficients._make(
-        x if x is None or isinstance(x, bool) else ... for x in coefficients
-    )
-    numbers = [0.0 if x is None else x for x in coefficients]
-    return _run(kernel, reference, static, numbers, leaf)
+    return kernel is not None and not has_narrow_factors and _suits(leaf)
+
+
+def _has_narrow_numbers(leaf: Leaf) -> bool:
+    return any(x.dtype.itemsize < 4 for x in jax.tree.leaves((leaf.param, leaf.slots)))
 
 
 def squared_norm(param: jax.Array, grad: jax.Array, adjustment: Adjustment) -> jax.Array:
@@ -83,45 +100,40 @@ def squared_norm(param: jax.Array, grad: jax.Array, adjustment: Adjustment) -> j
     adjustment = adjustment._replace(anchor=None) if adjustment.pull is None else adjustment
     # Without an anchor the parameter is not read, and must not hold up its own step.
     leaf = Leaf(grad if adjustment.anchor is None else param, grad, {}, adjustment)
-    return (_measure if suits(leaf) else _measure_portably)(leaf)
+    return (_measure if _suits(leaf) else _measure_portably)(leaf)
 
 
 # Jitted, so that leaves of one shape share a trace and an eager loop compiles once.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(kernel: str, reference: Reference, static: Any, numbers: list[Any], leaf: Leaf) -> Stepped:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def _run(
+    kernel: str,
+    reference: Reference,
+    additive: bool,
+    is_chained: bool,
+    static: Any,
+    numbers: list[Any],
+    leaf: Leaf,
+) -> Stepped:
     def portable(numbers: list[jax.Array], leaf: Leaf) -> Stepped:
         fields = (x if fixed is ... else fixed for x, fixed in zip(numbers, static, strict=True))
-        return reference(static._make(fields), leaf)
+        return reference(static._make(fields), leaf, additive)
+
+    def native(numbers: list[jax.Array], leaf: Leaf) -> Stepped:
+        if additive:
+            return _call_update(kernel, numbers, leaf, is_chained)
+        return _call_step(kernel, numbers, leaf)
 
     numbers = [jnp.asarray(x, leaf.dtype) for x in numbers]
-    return _either(functools.partial(_call_step, kernel), portable)(numbers, leaf)
+    return either(native, portable)(numbers, leaf)
 
 
 @jax.jit
 def _measure(leaf: Leaf) -> jax.Array:
-    return _either(_call_measure, _measure_portably)(leaf)
+    return either(_call_measure, _measure_portably)(leaf)
 
 
 def _measure_portably(leaf: Leaf) -> jax.Array:
     return jnp.sum(jnp.square(leaf.adjustment.of(leaf.param, leaf.grad)))
-
-
-def _either(on_cpu: Callable[..., Any], portable: Callable[..., Any]) -> Callable[..., Any]:
-    """`on_cpu`, but `portable` under vmap, under differentiation and on other platforms."""
-
-    @custom_vmap
-    def native(*args: Any) -> Any:
-        return jax.lax.platform_dependent(*args, cpu=on_cpu, default=portable)
-
-    @native.def_vmap
-    def _(size: int, is_batched: list[Any], *args: Any) -> tuple[Any, Any]:
-        axes = jax.tree.map(lambda batched: 0 if batched else None, tuple(is_batched))
-        results = jax.vmap(portable, axes, axis_size=size)(*args)
-        return results, jax.tree.map(lambda _: True, results)
-
-    differentiable = jax.custom_jvp(lambda *args: native(*args))
-    differentiable.defjvp(functools.partial(jax.jvp, portable))
-    return differentiable
 
 
 def _gradient_operands(leaf: Leaf) -> list[jax.Array]:
@@ -131,20 +143,66 @@ def _gradient_operands(leaf: Leaf) -> list[jax.Array]:
     return [*(jnp.asarray(x, leaf.dtype) for x in numbers), leaf.grad, anchor]
 
 
-def _call_step(kernel: str, numbers: list[jax.Array], leaf: Leaf) -> Stepped:
+def _call_update(kernel: str, numbers: list[jax.Array], leaf: Leaf, is_chained: bool) -> Stepped:
+    """The kernel only reads the parameter and the caller's gradient."""
+    dtype = leaf.param.dtype if leaf.rounds else wider_dtype(leaf.param, leaf.grad)
+    like = "grad" if leaf.grad.dtype == dtype else "param"
+    if is_chained and leaf.after is not None:
+        leaf = leaf._replace(grad=written_after(leaf.after, leaf.grad))
+    overwrites = is_chained and like == "grad"
+    result, slots = as_one_task(
+        lambda: _call_step(kernel, numbers, leaf, like, overwrites, not leaf.rounds),
+        lambda: Stepped(
+            leaf.grad if overwrites else jnp.zeros_like(getattr(leaf, like)), leaf.slots
+        ),
+    )
+    return Stepped(leaf.update_to(result) if leaf.rounds else result, slots)
+
+
+def _call_step(
+    kernel: str,
+    numbers: list[jax.Array],
+    leaf: Leaf,
+    like: str = "param",
+    overwrites: bool = True,
+    is_additive: bool = False,
+) -> Stepped:
+    """The result has the type of the field `like`, and its place if it `overwrites`.
+
+    XLA first copies an array that is to be overwritten and is still held.
+    """
     # Flattening puts the slots in alphabetical order, and codes before their scales.
-    in_place, structure = jax.tree.flatten((leaf.param, leaf.slots))
+    slots, structure = jax.tree.flatten(leaf.slots)
     count, salt = leaf.dither or (0, 0)
-    operands = [jnp.stack(numbers), jnp.int32(count), jnp.uint32(salt), *_gradient_operands(leaf)]
-    operands.append(jnp.zeros(()) if leaf.after is None else leaf.after)
-    new = jax.ffi.ffi_call(
-        STEP,
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in in_place],
-        input_output_aliases={len(operands) + i: i for i in range(len(in_place))},
-    )(*operands, *in_place, kernel=kernel, vector_bits=np.int64(VECTOR_BITS))
-    return Stepped(*jax.tree.unflatten(structure, new))
+    scale, pull, grad, anchor = _gradient_operands(leaf)
+    operands = {
+        "coefficients": jnp.stack(numbers),
+        "count": jnp.int32(count),
+        "salt": jnp.uint32(salt),
+        "scale": scale,
+        "pull": pull,
+        "grad": grad,
+        "anchor": anchor,
+        "after": jnp.zeros(()) if leaf.after is None else leaf.after,
+        "param": leaf.param,
+    }
+    in_place = {len(operands) + i: 1 + i for i in range(len(slots))}
+    in_place |= {list(operands).index(like): 0} if overwrites else {}
+    results = [jax.typeof(x) for x in (operands[like], *slots)]
+    call = jax.ffi.ffi_call(
+        STEP, results, input_output_aliases=in_place, vmap_method="broadcast_all"
+    )
+    result, *slots = call(
+        *operands.values(),
+        *slots,
+        kernel=kernel,
+        is_additive=is_additive,
+        vector_bits=np.int64(VECTOR_BITS),
+    )
+    return Stepped(result, jax.tree.unflatten(structure, slots))
 
 
 def _call_measure(leaf: Leaf) -> jax.Array:
-    call = jax.ffi.ffi_call(MEASURE, jax.ShapeDtypeStruct((), leaf.dtype))
+    result = jax.ShapeDtypeStruct((), leaf.dtype)
+    call = jax.ffi.ffi_call(MEASURE, result, vmap_method="broadcast_all")
     return call(*_gradient_operands(leaf), leaf.param, vector_bits=np.int64(VECTOR_BITS))

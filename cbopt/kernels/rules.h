@@ -27,7 +27,7 @@ struct Sgd {
     const T param = x.param[i], grad = AddScaled(x.grad[i], weight_decay, param);
     const T trace = momentum * x.slots[0][i] + gradient_weight * grad;
     x.slots[0][i] = trace;
-    x.param[i] = param - learning_rate * (nesterov != 0 ? grad + momentum * trace : trace);
+    x.Descend(i, learning_rate * (nesterov != 0 ? grad + momentum * trace : trace));
   }
 };
 
@@ -40,7 +40,7 @@ struct AdaGrad {
     const T param = x.param[i], grad = AddScaled(x.grad[i], weight_decay, param);
     const T total = x.slots[0][i] + Square(grad);
     x.slots[0][i] = total;
-    x.param[i] = param - step_size * grad / (std::sqrt(total) + eps);
+    x.Descend(i, step_size * grad / (std::sqrt(total) + eps));
   }
 };
 
@@ -58,7 +58,7 @@ struct Adam {
     if constexpr (kAmsgrad) x.slots[2][i] = nu = Maximum(x.slots[2][i], nu);
     const T if_opposed = cautious != 0 ? 0 : param;
     const T decayed = (param >= 0) == (mu >= 0) ? param : if_opposed;
-    x.param[i] = param - AddScaled(step_size * mu / (std::sqrt(nu) + eps), shrinkage, decayed);
+    x.Descend(i, AddScaled(step_size * mu / (std::sqrt(nu) + eps), shrinkage, decayed));
   }
 };
 
@@ -79,7 +79,7 @@ struct Adan {
     x.slots[2][i] = nu;
     x.slots[3][i] = grad;
     const T descent = (mu_weight * mu + diff_weight * mu_diff) / (std::sqrt(nu) + eps);
-    x.param[i] = param - AddScaled(descent, shrinkage, param);
+    x.Descend(i, AddScaled(descent, shrinkage, param));
   }
 };
 
@@ -101,7 +101,7 @@ struct RmsProp {
     if constexpr (kMomentum) {
       x.slots[1 + kCentered][i] = direction += momentum * x.slots[1 + kCentered][i];
     }
-    x.param[i] = param - learning_rate * direction;
+    x.Descend(i, learning_rate * direction);
   }
 };
 
@@ -115,7 +115,7 @@ struct Lion {
     const T blend = b1 * mu + one_minus_b1 * grad;
     const T sign = blend > 0 ? 1 : blend < 0 ? -1 : blend;  // Zero and NaN stay.
     x.slots[0][i] = b2 * mu + one_minus_b2 * grad;
-    x.param[i] = param - learning_rate * AddScaled(sign, weight_decay, param);
+    x.Descend(i, learning_rate * AddScaled(sign, weight_decay, param));
   }
 };
 
@@ -153,7 +153,7 @@ struct Lamb {
     const T size = has_ratio ? learning_rate * (param_norm / update_norm) : learning_rate;
     const auto step = [this, size](const Tile<T>& x, Lanes<T>&, Lanes<T>&) {
       Loop(x.size, [c = *this, x, size](int64_t i) {
-        x.param[i] -= size * c.template Direction<kWaits, kWaits>(x, i);
+        x.Descend(i, size * c.template Direction<kWaits, kWaits>(x, i));
       });
     };
     Pass<T>(call, (kWaits ? kGrad : 0) | kParam | kSlots | kWrite, step, true);

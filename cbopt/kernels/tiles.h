@@ -6,13 +6,22 @@
 
 namespace cbopt::CBOPT_VARIANT {
 
+template <typename T>
+using Bits = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+
 // A part of a leaf. `grad` has been scaled and pulled.
 template <typename T>
 struct Tile {
   int64_t begin, size;
-  T* param;
-  const T* grad;
+  const T *param, *grad;
   std::array<T*, kMostSlots> slots;
+  T* result;
+  Bits<T> kept;  // Of the parameter in the result: all, or none in an update.
+
+  // Lowers entry i by `descent`, or writes the update that will.
+  CBOPT_INLINE void Descend(int64_t i, T descent) const {
+    result[i] = BitCast<T>(BitCast<Bits<T>>(param[i]) & kept) - descent;
+  }
 };
 
 // What a pass does, as bits. With kCached it has just read the same entries.
@@ -52,7 +61,11 @@ class Tiles {
 
  private:
   Tile<T> Load(int64_t begin, int64_t size) {
-    Tile<T> tile{begin, size, param_, grad_, {slots_[0], slots_[1], slots_[2], slots_[3]}};
+    Tile<T> tile{begin, size, param_, grad_, {slots_[0], slots_[1], slots_[2], slots_[3]},
+                 param_, call_.is_additive ? 0 : -1};
+    if (access_ & kWrite && call_.result.format != Format::kBFloat16) {
+      tile.result = At<T>(call_.result, begin);
+    }
     if (access_ & kGrad) tile.grad = Widen(call_.grad, begin, size, grad_);
     if (has_param_) tile.param = Widen(call_.param, begin, size, param_);
     if (has_anchor_) anchors_ = Widen(call_.anchor, begin, size, anchor_);
@@ -63,7 +76,7 @@ class Tiles {
   }
 
   CBOPT_INLINE Tile<T> Piece(Tile<T> x, int64_t start) {
-    x.begin += start, x.param += start, x.grad += start;
+    x.begin += start, x.param += start, x.grad += start, x.result += start;
     x.size = std::min<int64_t>(kPiece, x.size - start);
     for (T*& slot : x.slots) slot += start;
     if (has_anchor_ || (call_.scale != 1 && access_ & kGrad)) {
@@ -109,7 +122,7 @@ class Tiles {
 
   void Store(const Tile<T>& tile) const {
     if constexpr (std::is_same_v<T, float>) {
-      Round(tile.param, tile, noises_[0], call_.param);
+      Round(tile.result, tile, noises_[0], call_.result);
       for (int slot = 0; slot < slot_count_; ++slot) {
         Round(tile.slots[slot], tile, noises_[slot + 1], call_.slots[slot]);
       }

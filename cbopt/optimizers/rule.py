@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from cbopt import kernels
-from cbopt._core.leaves import Leaf, Scalar, Stepped
+from cbopt._core.leaves import Leaf, Scalar, Stepped, wider_dtype
 from cbopt._core.rounding import rounded
 from cbopt.optimizers import formats
 
@@ -66,30 +66,25 @@ def step_all(
     rule: Rule, coefficients: Mapping[str, Any], leaves: Mapping[str, Leaf], additive: bool
 ) -> dict[str, Stepped]:
     """Each leaf's new slots, and its update if `additive` or else its new parameter."""
-    if rule.update_all is None and not additive:
-        leaves = kernels.in_order(leaves) if rule.kernel else leaves
-        return {path: leaf_step(rule, coefficients[path], leaf) for path, leaf in leaves.items()}
-    operands = {path: _widened(coefficients[path], leaf) for path, leaf in leaves.items()}
     if rule.update_all is None:
-        results = {path: rule.update(*own) for path, own in operands.items()}
-    else:
-        results = rule.update_all(operands)
+        return kernels.run_all(rule.kernel, _Stored(rule.update), coefficients, leaves, additive)
+    results = rule.update_all({path: _widened(coefficients[path], x) for path, x in leaves.items()})
     return {path: _stored(leaf, *results[path], additive) for path, leaf in leaves.items()}
 
 
 def leaf_step(rule: Rule, coefficients: Any, leaf: Leaf) -> Stepped:
     """One leaf's new parameter and slots, by the fastest route."""
-    return kernels.run(rule.kernel, _Applied(rule.update), coefficients, leaf)
+    return step_all(rule, {"": coefficients}, {"": leaf}, False)[""]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Applied:
-    """An update and its application. Unlike closures, two for one rule are equal."""
+class _Stored:
+    """An update, from and to the stored formats. Unlike closures, two for one rule are equal."""
 
     update: LeafUpdate
 
-    def __call__(self, coefficients: Any, leaf: Leaf) -> Stepped:
-        return _stored(leaf, *self.update(*_widened(coefficients, leaf)), False)
+    def __call__(self, coefficients: Any, leaf: Leaf, additive: bool) -> Stepped:
+        return _stored(leaf, *self.update(*_widened(coefficients, leaf)), additive)
 
 
 def _widened(coefficients: Any, leaf: Leaf) -> Operands:
@@ -104,9 +99,7 @@ def _stored(leaf: Leaf, delta: jax.Array, new: Slots, additive: bool) -> Stepped
         name: formats.write(name, new[name], leaf.slots[name], dither, stream)
         for stream, name in enumerate(sorted(leaf.slots), 1)
     }
-    if additive and (dither is None or param.dtype.itemsize > 2):
-        return Stepped(delta, slots)
+    if additive and not leaf.rounds:
+        return Stepped(delta.astype(wider_dtype(param, leaf.grad)), slots)
     result = rounded(param.astype(delta.dtype) + delta, param.dtype, dither)
-    # An update that leads exactly to the rounded weight survives `apply_updates`.
-    result = result.astype(delta.dtype) - param.astype(delta.dtype) if additive else result
-    return Stepped(result, slots)
+    return Stepped(leaf.update_to(result) if additive else result, slots)

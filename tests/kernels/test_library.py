@@ -45,9 +45,7 @@ def test_the_switch(monkeypatch):
         cbopt.cpu_kernels()
 
 
-@pytest.mark.skipif(
-    jax.default_backend() != "cpu" or jax.device_count() > 1, reason="needs one CPU device"
-)
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs JAX on the CPU")
 @pytest.mark.parametrize(
     ("name", "reason"), [("absent", "not built"), ("loops.h", "failed to load")]
 )

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import cbopt
 from tests.contract import assert_close, random_like, stepper
-from tests.optimizers.cases import each_optimizer, layer
+from tests.optimizers.cases import each_optimizer, each_route, layer
 from tests.plasticity.networks import KEY, eager, mlp
 
 SPECS = {"kernel": jax.P(None, "x"), "bias": jax.P("x")}
@@ -21,9 +21,44 @@ def mesh(kind=AxisType.Auto):
     return jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,)))
 
 
-def test_the_kernels_stand_back():
-    with pytest.raises(RuntimeError, match="2 CPU devices"):
-        cbopt.cpu_kernels(require=True)
+@pytest.mark.skipif(not cbopt.cpu_kernels(), reason="the CPU kernels are not in use")
+@pytest.mark.parametrize("place", ["one device", "pmap", "shard_map"])
+@each_route
+def test_kernels_where_each_device_has_its_own(place, route):
+    tx, x = cbopt.lion(0.5), random_like(np.zeros((2, 1 << 15), np.float32))
+
+    def first(x):
+        return route(tx, x, tx.init(x), x)[0]
+
+    devices = jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+    step = {
+        "one device": jax.jit(first),
+        "pmap": jax.pmap(first),
+        "shard_map": jax.jit(
+            jax.shard_map(first, mesh=devices, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        ),
+    }[place]
+    assert "@cbopt_step" in step.lower(x).as_text()
+    assert_close(np.asarray(step(x)), x - 0.5 * np.sign(x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "calls_kernels"), [(AxisType.Auto, False), (AxisType.Explicit, cbopt.cpu_kernels())]
+)
+@each_route
+def test_large_leaves_are_never_gathered_for_a_kernel(kind, calls_kernels, route):
+    tx = cbopt.lion(0.5, clip=cbopt.clip_by_tensor_norm(1.0))
+    params = random_like([np.zeros((2, 1 << 14), np.float32)] * 3)
+    expected = [x - 0.5 * np.sign(x) for x in params]
+    with mesh(kind):
+        params = jax.device_put(params, [jax.P(), jax.P("x"), jax.P()])
+        inputs = params, tx.init(params), params
+        step = stepper(tx, {}, route).lower(*inputs).compile()
+        new, _ = step(*inputs)
+    assert "all-gather" not in step.as_text()
+    assert ('"cbopt_step"' in step.as_text()) == calls_kernels
+    assert [x.is_fully_replicated for x in new] == [True, False, True]
+    assert_close(jax.device_get(new), expected)
 
 
 @each_optimizer

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-QUICK = "adamw or adafactor or stand_back"
+QUICK = "adamw or adafactor or never_gathered"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,48 @@
+"""When XLA may start on each leaf. Nothing here changes a value.
+
+XLA's CPU scheduler starts all that is ready, so whatever a leaf needs on its way exists for all
+leaves at once. That memory is mapped afresh in each call, which takes longer than the step. One
+leaf after another, each reuses the last one's buffers while they are in the cache.
+"""
+
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def when_made(arrays: list[jax.Array]) -> jax.Array:
+    """A number that cannot be had before all of `arrays`."""
+    firsts = [x[(0,) * x.ndim].astype(jnp.float32) for x in jax.lax.stop_gradient(arrays)]
+    return functools.reduce(jnp.maximum, firsts)
+
+
+def in_optax_chain() -> bool:
+    """Whether a chain is calling, so that the gradients are probably still to be worked out.
+
+    They should then be `written_after` the last leaf. For gradients that already exist, that copy
+    would be one pass more. optax tells its members nothing, so this reads the call stack.
+    """
+    return any(
+        frame.f_globals.get("__name__", "").startswith("optax.")
+        and "chain." in frame.f_code.co_qualname
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
+def written_after(after: jax.Array, x: jax.Array) -> jax.Array:
+    """A copy of `x` that waits for `after`. What makes `x`, such as a clip, fuses into it."""
+    always = after.view(jnp.uint32) | jnp.uint32(1) != 0
+    return jnp.where(always, x, jnp.zeros_like(x))
+
+
+def as_one_task(function: Callable[[], Any], idle: Callable[[], Any]) -> Any:
+    """`function()`. `idle` never runs, and returns just what it overwrites, or else zeros.
+
+    XLA copies what a kernel overwrites if someone keeps it, as `optax.MultiSteps` keeps the state.
+    It moves no copy out of a conditional, so those wait for the kernel's turn.
+    """
+    return jax.lax.cond(jax.lax.optimization_barrier(True), function, idle)
