@@ -1,6 +1,6 @@
 """cbopt's optimizers against optax's and torch's.
 
-    python -m benchmarks.optimizers [--tables step update training] [--only adamw lion]
+    python -m benchmarks.optimizers [--tables step training] [--only adamw lion]
 
 Every JAX contender is jitted, takes and returns `(params, state)` in that order, and has both
 donated. torch's column is filled if torch is installed.
@@ -28,7 +28,7 @@ RATE = 1e-4
 class Case(NamedTuple):
     ours: optax.GradientTransformation
     theirs: optax.GradientTransformation
-    # How often the rule must read or write an array of the parameters' size. None: not timed.
+    # How often the rule must read or write an array of the parameters' size. None: no limit.
     streams: int | None = None
     torch: tuple[str, dict[str, Any]] | None = None
 
@@ -76,9 +76,9 @@ def by_update(tx: Any) -> Callable[..., Any]:
     return functools.partial(harness.by_update, tx)
 
 
-def on_a_bowl(tx: Any) -> Callable[..., Any]:
+def on_a_bowl(step: Callable[..., Any]) -> Callable[..., Any]:
     """With a gradient that changes, since L-BFGS stores no pair without curvature."""
-    return lambda params, state, x: harness.by_update(tx, params, state, optax.tree.add(params, x))
+    return lambda params, state, x: step(params, state, optax.tree.add(params, x))
 
 
 def torch_step(
@@ -113,51 +113,38 @@ def torch_step(
 
 
 def step_rows(names: list[str], width: int, rounds: int) -> Iterator[list[object]]:
-    params, grads = transformer(width, seed=0), transformer(width, seed=1)
-    size = sum(x.nbytes for x in params.values())
+    model = functools.cache(lambda width: (transformer(width, seed=0), transformer(width, seed=1)))
+    size = sum(x.nbytes for x in model(width)[0].values())
     # The limit is the faster of two loops that do next to nothing in place, by number of streams.
     flat = jnp.ones(size // 2, jnp.float32)
     limits = {2: jitted(lambda x: (x + 1,), [flat]), 3: jitted(lambda x, y: (x + y,), [flat], flat)}
     for name in names:
         ours, theirs, streams, peer = CASES[name]
-        if streams is None:
-            continue
+        params, grads = model(width // 4 if name in NARROW else width)
+        routes = {"step": (by_step, ours), "update": (by_update, ours)}
+        routes["optax"] = (by_update, theirs)
+        prepare = on_a_bowl if name == "lbfgs" else lambda step: step
         contenders = {
-            "ours": jitted(by_step(ours), (params, ours.init(params)), grads),
-            "optax": jitted(by_update(theirs), (params, theirs.init(params)), grads),
-            **{f"limit{n}": limit for n, limit in limits.items()},
+            label: jitted(prepare(route(tx)), (params, tx.init(params)), grads)
+            for label, (route, tx) in routes.items()
         }
+        if streams:
+            contenders |= {f"limit{n}": limit for n, limit in limits.items()}
         if peer and (contender := torch_step(*peer, params, grads)):
             contenders["torch"] = contender
         t = race(contenders, rounds)
-        a, b, torch = t["ours"], t["optax"], t.get("torch")
-        share = min(streams * size / (n * flat.nbytes) * t[f"limit{n}"].over(a) for n in limits)
-        yield [
-            *(name, a.cell(), b.cell(), f"{b.over(a):.2f}"),
-            *((torch.cell(), f"{a.over(torch):.2f}") if torch else "--"),
-            f"{streams * size / a.median / 1e9:.0f}",
-            f"{share:.0%}",
-            f"{a.compile_seconds:.2f} / {b.compile_seconds:.2f}",
-            f"{megabytes(a.temp_bytes)} / {megabytes(b.temp_bytes)}",
+        shares = [
+            streams * size / (n * flat.nbytes) * t[f"limit{n}"].over(t["step"])
+            for n in limits
+            if streams
         ]
-
-
-def update_rows(names: list[str], width: int, rounds: int) -> Iterator[list[object]]:
-    for name in names:
-        ours, theirs, *_ = CASES[name]
-        used = width // 4 if name in NARROW else width
-        params, grads = transformer(used, seed=0), transformer(used, seed=1)
-        route = on_a_bowl if name == "lbfgs" else by_update
-        contenders = {
-            label: jitted(route(tx), (params, tx.init(params)), grads)
-            for label, tx in [("ours", ours), ("optax", theirs)]
-        }
-        a, b = race(contenders, rounds).values()
         yield [
-            f"{name} (width {used})" if name in NARROW else name,
-            *(a.cell(), b.cell(), f"{a.over(b):.2f}"),
-            f"{a.compile_seconds:.2f} / {b.compile_seconds:.2f}",
-            f"{megabytes(a.temp_bytes)} / {megabytes(b.temp_bytes)}",
+            *(name, t["optax"].cell()),
+            *(f"{t[route].over(t['optax']):.2f}" for route in ("step", "update")),
+            f"{t['step'].over(t['torch']):.2f}" if "torch" in t else "",
+            f"{min(shares):.0%}" if shares else "",
+            " / ".join(megabytes(t[label].temp_bytes) for label in routes),
+            " / ".join(f"{t[label].compile_seconds:.1f}" for label in routes),
         ]
 
 
@@ -203,8 +190,10 @@ def training(tx: Any, route: Callable[..., Any], workload: Workload) -> Contende
     return jitted(over_seeds(train), (params, over_seeds(tx.init)(params)), data)
 
 
-def training_rows(names: list[str], rounds: int) -> Iterator[list[object]]:
+def training_rows(names: list[str], models: str, rounds: int) -> Iterator[list[object]]:
     for label, workload in WORKLOADS.items():
+        if models not in label:
+            continue
         for name in names:
             ours, theirs, *_ = CASES[name]
             routes = {"step": (ours, by_step), "update": (ours, by_update)}
@@ -218,31 +207,28 @@ def training_rows(names: list[str], rounds: int) -> Iterator[list[object]]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    tables = ["step", "update", "training"]
+    tables = ["step", "training"]
     parser = argparse.ArgumentParser(description="cbopt's optimizers against optax's and torch's.")
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--only", nargs="+", choices=list(CASES), help="these optimizers alone")
+    parser.add_argument("--models", default="", help="part of the names of the MLPs to train")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--width", type=int, default=512, help="of the transformer")
     args = parser.parse_args(argv)
     names = args.only or list(CASES)
     entries = sum(x.size for x in transformer(args.width, seed=0).values())
     size = f"{entries / 1e6:.1f}M float32 parameters"
-    costs = ["compile s, cbopt / optax", "temporary MB, cbopt / optax"]
 
     print(f"{machine()}, optax {optax.__version__}, CPU kernels: {cbopt.cpu_kernels()}")
     print("Times are medians, ± half the interquartile range.")
     if "step" in args.tables:
-        header = ["", "cbopt ms", "optax ms", "speed-up", "torch ms", "cbopt / torch"]
-        header += ["GB/s", "of the streaming limit", *costs]
-        table(f"`cbopt.step`, {size}", header, step_rows(names, args.width, args.rounds))
-    if "update" in args.tables:
-        header = ["", "cbopt ms", "optax ms", "cbopt / optax", *costs]
-        table(f"`update`, {size}", header, update_rows(names, args.width, args.rounds))
+        header = ["", "optax ms", "`step`", "`update`", "`step` over torch's"]
+        header += ["`step`, of the streaming limit", "Temporary MB", "Compile s"]
+        table(f"Time over optax's, {size}", header, step_rows(names, args.width, args.rounds))
     if "training" in args.tables:
         header = ["model", "optimizer", "`step` µs", "`update` µs", "optax µs"]
         header += ["`step` / `update`", "compile s, in that order"]
-        rows = training_rows(args.only or ["sgd", "momentum", "adamw"], args.rounds)
+        rows = training_rows(args.only or ["sgd", "momentum", "adamw"], args.models, args.rounds)
         table("Whole training steps", header, rows)
 
 

@@ -1,4 +1,4 @@
-"""AdamW as people train with it, through `cbopt.step`: python -m benchmarks.recipes"""
+"""AdamW as people train with it, through both routes: python -m benchmarks.recipes"""
 
 import argparse
 from collections.abc import Iterator
@@ -12,76 +12,43 @@ import cbopt
 from benchmarks.harness import Contender, jitted, machine, megabytes, race, table
 from benchmarks.optimizers import RATE, by_step, by_update, torch_step, transformer
 
-KEY, CLIP = jax.random.key(0), optax.clip_by_global_norm(1.0)
+CLIP = optax.clip_by_global_norm(1.0)
 HALF = {"state_dtype": jnp.bfloat16, "rounding": "stochastic"}
-STEPS = 8  # in one timing, to span `plastic`'s readings
-
-
-def recipes(params: dict[str, jax.Array]) -> dict[str, tuple[Any, Any, str]]:
-    """By name: the transformation, the parameters' dtype, and the peer to compare with."""
-    units = {
-        path: cbopt.Units(
-            [cbopt.Axis(path, 1)],
-            [cbopt.Axis(path.replace("up", "down"), 0)],
-            attached=[cbopt.Axis(path.replace("kernel", "bias"), 0)],
-        )
-        for path in params
-        if path.endswith("up_kernel")
-    }
-    adamw, full = cbopt.adamw(RATE), jnp.float32
-    return {
-        "AdamW": (adamw, full, "torch"),
-        "`clip=` by global norm": (cbopt.adamw(RATE, clip=CLIP), full, "torch, clipped"),
-        "The same by `cbopt.chain`": (cbopt.chain(CLIP, adamw), full, "torch, clipped"),
-        "`l2_init`": (cbopt.l2_init(adamw, strength=1e-3), full, "torch"),
-        "`plastic`": (cbopt.plastic(adamw, key=KEY), full, "torch"),
-        "`plastic` with units": (cbopt.plastic(adamw, units, key=KEY), full, "torch"),
-        "bfloat16 state": (cbopt.adamw(RATE, **HALF), full, "torch"),
-        "All in bfloat16": (cbopt.adamw(RATE, **HALF), jnp.bfloat16, "torch, bfloat16"),
-        "int8 state": (cbopt.adamw(RATE, state_dtype=jnp.int8), full, "torch"),
-    }
+ADAMW, FULL = cbopt.adamw(RATE), jnp.float32
+# The transformation, the parameters' dtype, and torch's nearest options.
+RECIPES = {
+    "`clip=` by global norm": (cbopt.adamw(RATE, clip=CLIP), FULL, {"clip": 1.0}),
+    "The same by `cbopt.chain`": (cbopt.chain(CLIP, ADAMW), FULL, {"clip": 1.0}),
+    "`l2_init`": (cbopt.l2_init(ADAMW, strength=1e-3), FULL, {}),
+    "bfloat16 state": (cbopt.adamw(RATE, **HALF), FULL, {}),
+    "All in bfloat16": (cbopt.adamw(RATE, **HALF), jnp.bfloat16, {"half": True}),
+    "int8 state": (cbopt.adamw(RATE, state_dtype=jnp.int8), FULL, {}),
+}
 
 
 def contender(route: Any, tx: Any, params: Any, grads: Any) -> Contender:
-    """The gradient's sign alternates, so that the data look steady."""
-    one = jitted(route(tx), (params, tx.init(params)), grads[0])
-    return Contender(
-        lambda: [one.run(grads[index % 2]) for index in range(STEPS)], None, one.temp_bytes
-    )
+    return jitted(route(tx), (params, tx.init(params)), grads)
 
 
 def rows(parts: list[str], width: int, rounds: int) -> Iterator[list[object]]:
-    params, grad = transformer(width, seed=0), transformer(width, seed=1)
-    chosen = {
-        name: recipe
-        for name, recipe in recipes(params).items()
-        if name == "AdamW" or any(part in name for part in parts)
-    }
-    grads = {
-        dtype: optax.tree.cast([grad, optax.tree.scale(-1, grad)], dtype)
-        for _, dtype, _ in chosen.values()
-    }
-    contenders = {
-        name: contender(by_step, tx, optax.tree.cast(params, dtype), grads[dtype])
-        for name, (tx, dtype, _) in chosen.items()
-    }
-    contenders["optax"] = contender(by_update, optax.adamw(RATE), params, grads[jnp.float32])
-    for peer in {peer for *_, peer in chosen.values()}:
-        options = {"clip": 1.0 if "clipped" in peer else None, "half": "bfloat16" in peer}
-        if one := torch_step("AdamW", {"fused": True}, params, grad, **options):
-            contenders[peer] = Contender(lambda one=one: [one.run() for _ in range(STEPS)])
-    t = race(contenders, rounds, warmup=3)
-    for name, (tx, dtype, peer) in chosen.items():
-        state = jax.eval_shape(tx.init, optax.tree.cast(params, dtype))
+    params, grads = transformer(width, seed=0), transformer(width, seed=1)
+    plain = contender(by_update, optax.adamw(RATE), params, grads)
+    for name, (tx, dtype, options) in RECIPES.items():
+        if not any(part in name for part in parts):
+            continue
+        own = optax.tree.cast((params, grads), dtype)
+        routes = {"step": contender(by_step, tx, *own), "update": contender(by_update, tx, *own)}
+        peers = {"optax": plain}
+        if fused := torch_step("AdamW", {"fused": True}, params, grads, **options):
+            peers["torch"] = fused
+        t = race(routes | peers, rounds)
+        state = jax.eval_shape(tx.init, own[0])
         state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
         yield [
-            *(name, t[name].cell(1e-3 * STEPS)),
-            *(
-                f"{t[name].over(t[x]):.2f}" if x in t else "-"
-                for x in ("AdamW", "optax", "torch", peer)
-            ),
+            *(name, *(f"{t[route].over(t['optax']):.2f}" for route in routes)),
+            f"{t['step'].over(t['torch']):.2f}" if "torch" in t else "",
             f"{state_bytes / optax.tree.size(params):.2f}",
-            megabytes(t[name].temp_bytes),
+            " / ".join(megabytes(t[route].temp_bytes) for route in routes),
         ]
 
 
@@ -92,13 +59,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--width", type=int, default=512, help="of the transformer")
     args = parser.parse_args(argv)
     print(f"{machine()}, CPU kernels: {cbopt.cpu_kernels()}")
-    header = ["", "ms", "over plain AdamW", "over optax's", "over torch's"]
-    header += [
-        "over torch's with the same clip or dtype",
-        "state bytes a parameter",
-        "temporary MB",
-    ]
-    table("Recipes around AdamW", header, rows(args.recipes or [""], args.width, args.rounds))
+    header = ["", "`step`", "`update`", "`step` over torch's", "State, bytes a parameter"]
+    found = rows(args.recipes or [""], args.width, args.rounds)
+    table("Time over plain `optax.adamw`'s", [*header, "Temporary MB"], found)
 
 
 if __name__ == "__main__":
