@@ -12,7 +12,7 @@ RUN = $(VENV)/bin/python -m
 PYTEST = $(RUN) pytest -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard cbopt/kernels/*.cc cbopt/kernels/*.h)
 
-.PHONY: demo test slow optimised release sweeps learning lint peers architectures others asan docs bench compare long clean
+.PHONY: demo test slow optimised release sweeps learning lint peers architectures others asan docs bench gpu compare long clean
 
 demo: .venv-demo/installed  ## A transformer with and without plastic. ARGS picks another demo.
 	.venv-demo/bin/cbopt demo $(ARGS)
@@ -58,11 +58,17 @@ docs: $(VENV)/with-docs  ## The manual, as a site in build/site. It runs the not
 bench: $(VENV)/with-peers  ## All timings. Run it on an idle machine.
 	$(RUN) benchmarks.optimizers
 	$(RUN) benchmarks.recipes
+	$(RUN) benchmarks.surroundings
 	$(RUN) benchmarks.formats
 	$(RUN) benchmarks.continual_backprop
 	$(RUN) benchmarks.depth
 	$(RUN) benchmarks.plastic
 	$(RUN) benchmarks.find_units
+
+# It installs nothing, since such machines may have no network. JAX must leave memory for torch.
+gpu: ARGS =
+gpu:  ## Checks and timings on a GPU, with the packages that PYTHON has. Options go in ARGS.
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 compare: $(VENV)/installed  ## All methods on all problems, and the probe's verdicts. It resumes.
 	$(RUN) benchmarks.compare_methods --data $(FASHION_MNIST)

@@ -2,13 +2,15 @@
 
 Each `check_*(tx, params, **extra)` runs a few steps on random gradients, and passes `extra` to
 every `update`. Those in `CHECKS` take any tree of parameters.
+
+`make gpu` runs these where pytest and chex may be missing.
 """
 
 import tempfile
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
-import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import cbopt
+from cbopt._core.rounding import is_narrow
 
 INT32_MAX = np.iinfo(np.int32).max
 
@@ -50,9 +53,18 @@ def train(step, params, state, steps=3):
 
 def assert_close(actual, expected):
     """Equal to float32 rounding, leaf by leaf, whatever the containers."""
-    chex.assert_trees_all_close(
-        jax.tree.leaves(actual), jax.tree.leaves(expected), rtol=1e-5, atol=1e-6
-    )
+    for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        a, b = (np.asarray(x, np.float32 if is_narrow(x) else None) for x in (a, b))
+        assert a.shape == b.shape
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
+
+
+def assert_same_types(first, *others):
+    """The same containers, shapes and dtypes."""
+    for other in others:
+        assert jax.tree.structure(other) == jax.tree.structure(first)
+        for a, b in zip(*map(jax.tree.leaves, (first, other)), strict=True):
+            assert (a.shape, a.dtype) == (b.shape, b.dtype)
 
 
 def check_plain_state(tx, params, **extra):
@@ -69,12 +81,12 @@ def check_routes_trace_once_donate_and_agree(tx, params, **extra):
     """Both routes: one trace over many donated steps, a reusable `init`, and the same result."""
     results = []
     for route in ROUTES.values():
-        chex.clear_trace_counter()
-        step = stepper(tx, extra, chex.assert_max_traces(route, n=1), donate_argnums=(0, 1))
+        traced = mock.Mock(wraps=route)
+        step = stepper(tx, extra, traced, donate_argnums=(0, 1))
         own = jax.tree.map(jnp.copy, params)
         results.append(train(step, own, tx.init(own), steps=5))
-    chex.assert_trees_all_equal_structs(*results)
-    chex.assert_trees_all_equal_shapes_and_dtypes(*results, (params, tx.init(params)))
+        traced.assert_called_once()
+    assert_same_types(*results, (params, tx.init(params)))
     assert_close(*results)
 
 
@@ -90,7 +102,7 @@ def check_scan_carry(tx, params, **extra):
                 return jax.lax.scan(body, (params, tx.init(params)), length=2)[0]
 
             with jax.enable_x64(x64):
-                chex.assert_trees_all_equal_dtypes(jax.eval_shape(scanned, params)[0], params)
+                assert_same_types(jax.eval_shape(scanned, params)[0], params)
 
 
 def check_no_rank_promotion(tx, params, **extra):
@@ -99,7 +111,7 @@ def check_no_rank_promotion(tx, params, **extra):
         for route in ROUTES.values():
             state = jax.eval_shape(tx.init, params)
             stepped, _ = jax.eval_shape(stepper(tx, extra, route), params, state, params)
-            chex.assert_trees_all_equal_shapes(stepped, params)
+            assert_same_types(stepped, params)
 
 
 def check_counters_saturate(tx, params, **extra):
@@ -116,7 +128,7 @@ def check_counters_saturate(tx, params, **extra):
     params, state = train(step, params, state)
     counts = [x for path, x in jax.tree.leaves_with_path(state) if is_count(path)]
     assert counts and all(np.all(count == INT32_MAX) for count in counts)
-    chex.assert_tree_all_finite(params)
+    assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(params))
 
 
 def round_trip(tree):
@@ -133,7 +145,9 @@ def check_checkpoint(tx, params, **extra):
     step = stepper(tx, extra)
     saved = train(step, params, tx.init(params))
     restored = round_trip(saved)
-    chex.assert_trees_all_equal(train(step, *restored, 1), train(step, *saved, 1), strict=True)
+    results = train(step, *restored, 1), train(step, *saved, 1)
+    assert_same_types(*results)
+    jax.tree.map(np.testing.assert_array_equal, *results)
 
 
 def check_export(tx, params, **extra):
@@ -201,5 +215,5 @@ def check_equinox(tx, model: eqx.Module, **extra):
     updates, _ = jax.jit(lambda: tx.update(grads, state, params, **extra))()
     expected = eqx.apply_updates(model, updates)
     stepped, _ = eqx.filter_jit(lambda model: cbopt.step(tx, model, state, grads, **extra))(model)
-    chex.assert_trees_all_equal_structs(stepped, model)
+    assert jax.tree.structure(stepped) == jax.tree.structure(model)
     assert_close(eqx.filter(stepped, eqx.is_array), eqx.filter(expected, eqx.is_array))
