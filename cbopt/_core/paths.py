@@ -26,6 +26,11 @@ def join(keys: Iterable[Any]) -> str:
     return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
 
 
+def folder(path: str) -> str:
+    """The path of the node that holds this one."""
+    return path.rpartition("/")[0]
+
+
 def leaf_paths(tree: PyTree) -> list[str]:
     """The path of each leaf, in the order of `jax.tree.leaves`. Boxes add nothing to a path."""
     paths = []

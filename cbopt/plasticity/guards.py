@@ -1,6 +1,7 @@
 """Running rare work only on the steps that need it."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import jax
@@ -20,6 +21,11 @@ def anywhere(flags: jax.Array | bool) -> jax.Array:
 @anywhere.def_vmap
 def _anywhere_in_batch(size: int, batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
     return anywhere(flags), False
+
+
+def any_of(flags: Iterable[jax.Array | bool]) -> jax.Array:
+    """Their `or`, which each member of a `vmap` keeps to itself."""
+    return functools.reduce(jnp.logical_or, flags, jnp.zeros((), bool))
 
 
 def when(flags: jax.Array | bool, change: Callable[[T], T], value: T) -> T:

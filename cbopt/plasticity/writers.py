@@ -5,9 +5,8 @@ optimizer has overwritten it. So as few tensors as possible meet the sleepers' c
 """
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ class Writers:
         return [overrides(method, "wakes") for method in self.methods.values()]
 
     def wake(self, step: Step) -> jax.Array:
-        return _any(method.wakes(step, step.states[i]) for i, method in self.methods.items())
+        return guards.any_of(x.wakes(step, step.states[i]) for i, x in self.methods.items())
 
     def prepared(self, step: Step) -> tuple[Step, jax.Array]:
         """After every method's `prepare`, and whether any has weights to change."""
@@ -48,7 +47,7 @@ class Writers:
             flag, state = method.prepare(_turn(step, index, method), step.states[index])
             step = _with_state(step, index, state)
             flags.append(flag)
-        return _with_results(step, results), _any(flags)
+        return _with_results(step, results), guards.any_of(flags)
 
     def written(self, step: Step, is_prepared: bool = False) -> Step:
         """After every method's turn."""
@@ -114,10 +113,6 @@ def is_large(step: Step) -> bool:
     """Whether a pass over the weights costs enough to be worth a longer program."""
     sizes = (jnp.size(step.old[path]) for path in step.grads)
     return any(not isinstance(size, int) or size > stacking.MOST_ENTRIES for size in sizes)
-
-
-def _any(flags: Iterable[jax.Array | bool]) -> jax.Array:
-    return functools.reduce(jnp.logical_or, flags, jnp.zeros((), bool))
 
 
 def _with_results(step: Step, results: Tensors) -> Step:

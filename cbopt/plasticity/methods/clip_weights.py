@@ -10,7 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from cbopt._core.matrices import Matrix, check_matrices, resolve_matrices
-from cbopt._core.paths import PyTree, leaves_by_path, nearest
+from cbopt._core.paths import PyTree, folder, leaves_by_path, nearest
 from cbopt._core.tree_reading import Doubt, Shown, read_tree, refuse_unread
 from cbopt._core.trees import Mask, is_trainable, selected
 from cbopt._core.validation import POSITIVE, check, check_choice, check_static_int, real
@@ -132,7 +132,7 @@ class _ClipWeights(Method):
                 candidates = {
                     fan
                     for other, fan in layers.items()
-                    if _folder(other) == _folder(path)
+                    if folder(other) == folder(path)
                     and math.prod(shapes[path]) == outputs.get(other)
                 }
             if len(candidates) > 1:
@@ -165,10 +165,6 @@ class _ClipWeights(Method):
             }
             refuse_unread(self.name, problems)
         return fans
-
-
-def _folder(path: str) -> str:
-    return path.rpartition("/")[0]
 
 
 def _is_bias(path: str, shown: Mapping[str, Shown]) -> bool:

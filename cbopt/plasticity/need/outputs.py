@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.paths import PyTree, folder, leaves_by_path
 from cbopt._core.tree_reading import read_tree
 from cbopt.units.declare import Units
 from cbopt.units.finding import reasons
@@ -36,13 +36,9 @@ def output_paths(params: PyTree, networks: Sequence[Mapping[str, Units] | None])
         # A model with a table and no other output layer has tied them.
         or set(sorted(tables, key=lambda path: shapes[path])[-1:])
     )
-    folders = collections.Counter(_folder(path) for path in matrices)
-    own_folders = {_folder(path) for path in found if folders[_folder(path)] == 1} - {""}
-    return found | {path for path in shown if _folder(path) in own_folders}
-
-
-def _folder(path: str) -> str:
-    return path.rpartition("/")[0]
+    folders = collections.Counter(folder(path) for path in matrices)
+    own_folders = {folder(path) for path in found if folders[folder(path)] == 1} - {""}
+    return found | {path for path in shown if folder(path) in own_folders}
 
 
 def _roles(units: Mapping[str, Units]) -> tuple[set[str], set[str]]:

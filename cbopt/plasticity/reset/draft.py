@@ -6,7 +6,7 @@ updates. Every change brings all other states along.
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -17,6 +17,7 @@ from cbopt._core import rounding
 from cbopt._core.blocks import Blocks
 from cbopt._core.paths import PyTree, replace_leaves
 from cbopt._core.storage import widen
+from cbopt.plasticity.guards import any_of
 from cbopt.plasticity.moments import mending
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.moments.roles import Role
@@ -88,7 +89,7 @@ class Draft:
             outdated = {}
             for index, _, owner, _ in slots:
                 if owner is None:
-                    outdated[index] = _any(jnp.any(shift != 0) for shift in shifts.values())
+                    outdated[index] = any_of(jnp.any(shift != 0) for shift in shifts.values())
                 else:
                     moved = widen(leaves[index]) + shifts[owner]
                     leaves[index] = moved.astype(leaves[index].dtype)
@@ -159,9 +160,5 @@ class Draft:
 def _mask(resets: Resets, path: str | None) -> jax.Array:
     """The reset entries of a tensor, or for `None` whether there are any at all."""
     if path is None:
-        return _any(x.recipe.happens(x.arrays) for each in resets.values() for x in each)
+        return any_of(x.recipe.happens(x.arrays) for each in resets.values() for x in each)
     return mending.union([x.recipe.region(x.arrays) for x in resets[path]])
-
-
-def _any(flags: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.logical_or, flags, jnp.zeros((), bool))
