@@ -41,6 +41,7 @@ def test_a_learning_rate_in_the_loop_is_noticed_before_any_reset_is_due():
             read(state)
 
 
+@pytest.mark.slow
 def test_each_run_is_judged_for_as_long_as_it_is_rescaled():
     rates = np.ones((5, STEPS), np.float32)
     rates[1], rates[2, 8:16], rates[3, 8:11], rates[4] = 2.0, 0.5, 0.5, 0.0
@@ -78,7 +79,8 @@ EDITS = {
 STEADY = {path: np.broadcast_to(x[0], x.shape) for path, x in GRADS.items()}
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.sweep)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_edits_of_the_weights_raise_no_alarm(dtype):
     def flags(index, grads):
         edit = lambda *given: jax.lax.switch(index, [*EDITS.values()], *given)  # noqa: E731
