@@ -23,6 +23,7 @@ from cbopt.plasticity.step import Step
 
 _ENTRIES, _LEAST_MOVED = 8, 3
 _MOST_MISSES = 5
+_LARGEST_WITNESS = 16_384
 _TOLERANCE = 0.1  # of the factor
 _SLACK = 0.01  # of the direction, for updates that are scaled in a narrow dtype
 _MARGIN = 4  # over the slack, for a shortfall to be no matter of rounding
@@ -88,12 +89,13 @@ def _witness(
 
     Never a large one: XLA copies a weight that is read beside the update that overwrites it.
     """
-    shapes = {path: shards[path].whole_shape for path in trees.trainable(weights).keys() - frozen}
+    moving = (path for path, x in weights.items() if trees.is_trainable(x) and path not in frozen)
+    shapes = {path: shards[path].whole_shape for path in moving}
     ranks = [
         (-min(max(shape), _ENTRIES), math.prod(shape), path)
         for path, shape in shapes.items()
         if shape and all(isinstance(length, int) for length in shape)
-        if math.prod(shape) <= stacking.MOST_ENTRIES
+        if math.prod(shape) <= _LARGEST_WITNESS
     ]
     return min(ranks)[-1] if ranks else None
 
