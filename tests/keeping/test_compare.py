@@ -179,8 +179,8 @@ def test_it_resumes_to_the_same_bits_and_refuses_another_run(tmp_path, capsys):
     assert run(checkpoint=tmp_path) == run() == run(checkpoint=tmp_path)
     assert "Resuming after step 5/12" in capsys.readouterr().err
     for change, words in [
-        ({"rate": 0.2}, "a step of 'a'"),
-        ({"init": lambda key: 2 * init(key)}, "a step of 'a'"),
+        ({"rate": 0.2}, "transformation of 'a'"),
+        ({"init": lambda key: 2 * init(key)}, "transformation of 'a'"),
         ({"stream": TARGETS[::-1]}, "another stream"),
         ({"stream": TARGETS[:5]}, "another stream"),
         ({"seeds": 3}, "seeds was"),

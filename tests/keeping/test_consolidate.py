@@ -98,13 +98,8 @@ def test_a_gradient_that_is_not_finite_spoils_no_importance():
     assert state.importance["w0"].mean() == pytest.approx(1.95)
 
 
-def permuted(tx, is_told, tasks=3, steps=300, permutes=True):
-    """The accuracy on each task at the end, and the state."""
-    rng = np.random.default_rng(0)
-    centres = np.maximum(rng.normal(size=(6, 24)), 0) * np.linspace(0, 1.5, 24)
-    y = rng.integers(6, size=(tasks, steps, 16))
-    x = centres[y] * rng.uniform(0, 2, (*y.shape, 24))
-    x = np.stack([own[..., rng.permutation(24)] if permutes else own for own in x]).astype("f4")
+def permuted(tx, is_told, tasks=3, steps=300, permutes=True, seeds=1):
+    """The mean accuracy on each task at the end, and the first seed's state."""
 
     def logits(params, x):
         return jax.nn.relu(x @ params["w0"] + params["b0"]) @ params["w1"] + params["b1"]
@@ -114,10 +109,18 @@ def permuted(tx, is_told, tasks=3, steps=300, permutes=True):
         grads = jax.grad(lambda p: error(logits(p, batch[0]), batch[1]).mean())(carry[0])
         return cbopt.step(tx, *carry, grads, task=batch[2] if is_told else None), None
 
-    params = mlp((24, 24, 6))[0]
-    stream = np.concatenate(x), np.concatenate(y), np.repeat(np.arange(tasks), steps)
-    (params, state), _ = jax.lax.scan(step, (params, tx.init(params)), stream)
-    return np.mean(logits(params, x).argmax(-1) == y, (1, 2)), state
+    def run(rng):
+        centres = np.maximum(rng.normal(size=(6, 24)), 0) * np.linspace(0, 1.5, 24)
+        y = rng.integers(6, size=(tasks, steps, 16))
+        x = centres[y] * rng.uniform(0, 2, (*y.shape, 24))
+        x = np.stack([own[..., rng.permutation(24)] if permutes else own for own in x]).astype("f4")
+        params = mlp((24, 24, 6))[0]
+        stream = np.concatenate(x), np.concatenate(y), np.repeat(np.arange(tasks), steps)
+        (params, state), _ = jax.lax.scan(step, (params, tx.init(params)), stream)
+        return np.mean(logits(params, x).argmax(-1) == y, (1, 2)), state
+
+    accuracies, states = zip(*map(run, map(np.random.default_rng, range(seeds))), strict=True)
+    return np.mean(accuracies, 0), states[0]
 
 
 ADAM = optax.adam(0.01)
@@ -136,7 +139,7 @@ def test_plastic_does_not_undo_what_it_protects(is_told):
     adam, units = optax.adam(0.1), mlp((24, 24, 6))[1]
 
     def kept(tx):
-        accuracies, state = permuted(tx, is_told, tasks=4)
+        accuracies, state = permuted(tx, is_told, tasks=4, seeds=8)  # At this rate, runs scatter.
         found = cbopt.diagnostics.summary(state=state)
         assert found.get("plastic/total_hidden_pull", 2) > 1
         return accuracies[:-1].mean()
