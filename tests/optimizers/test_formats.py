@@ -16,6 +16,7 @@ from cbopt._core import blocks
 from cbopt.optimizers import formats, states
 from tests import contract
 from tests.contract import random_like
+from tests.marks import few
 from tests.optimizers.cases import each_route, run
 
 FORMATS = {
@@ -97,6 +98,7 @@ def test_leaves_and_neighbours_round_independently():
         assert abs(np.corrcoef(x.ravel(), y.ravel())[0, 1]) < 0.3  # Steps give 100 samples of it.
 
 
+@pytest.mark.slow
 @each_format
 def test_second_moments_follow_a_gradient_that_shrinks_a_thousandfold(options):
     steps, sizes = 20_000, np.geomspace(0.1, 10, 4096, dtype="f4")
@@ -144,7 +146,7 @@ def test_int8_takes_little_over_two_bytes():
 
 
 @each_route
-@pytest.mark.parametrize("moments", ["typical", "zero"])
+@pytest.mark.parametrize("moments", few(["typical", "zero"], 1))
 def test_a_reset_mends_codes_and_spares_the_rest_of_their_blocks(route, moments):
     params = random_like({"w1": np.zeros((64, 64), "f4"), "w2": np.zeros((64, 64), "f4")})
     units = {"h": cbopt.Units([cbopt.Axis("w1", 1)], [cbopt.Axis("w2", 0)])}

@@ -11,7 +11,11 @@ QUICK = "adamw or adafactor or never_gathered"
 
 
 @pytest.mark.parametrize(
-    "selection", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.slow)]
+    "selection",
+    [
+        pytest.param(QUICK, marks=pytest.mark.slow),
+        pytest.param(f"not ({QUICK})", marks=pytest.mark.sweep),
+    ],
 )
 def test_on_two_devices(selection):
     checks = pathlib.Path(__file__).with_name("sharded.py")

@@ -8,6 +8,7 @@ import pytest
 
 import cbopt
 from cbopt import Axis, Units
+from tests.marks import few
 from tests.plasticity.networks import KEY, ROUTES, noise_like, resets, stepper
 from tests.plasticity.reference import AdamW
 
@@ -61,7 +62,7 @@ def statement(params, fresh, batches, learning_rates, *, rate, maturity, every, 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
     ("signed", "rate", "maturity", "every", "power"),
-    [(False, 1e-2, 100, 64, 1.0), (True, 2e-2, 20, 16, 2.0)],
+    few([(False, 1e-2, 100, 64, 1.0), (True, 2e-2, 20, 16, 2.0)], 1, pytest.mark.slow),
 )
 def test_200_steps_match_numpy(route, signed, rate, maturity, every, power):
     rng = np.random.default_rng(0)

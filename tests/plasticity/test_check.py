@@ -10,6 +10,7 @@ from flax import nnx
 
 import cbopt
 from cbopt import Axis, Units
+from tests.marks import few
 from tests.plasticity.inner_optimizers import OPTIMIZERS
 from tests.plasticity.methods import METHODS
 from tests.plasticity.networks import KEY, loss, mlp
@@ -38,7 +39,7 @@ def pull_to_start():
         pytest.param(cbp(optax.sgd(0.1), moments="keep"), marks=slow),
         *(pytest.param(build(cbp(), UNITS), marks=slow, id=n) for n, build in METHODS.items()),
         *(
-            pytest.param(cbp(OPTIMIZERS[name]()), marks=slow, id=name)
+            pytest.param(cbp(OPTIMIZERS[name]()), marks=pytest.mark.sweep, id=name)
             for name in (
                 *("cbopt.muon", "cbopt.adafactor", "cbopt.lion", "cbopt.lbfgs", "optax.rprop"),
                 *("optax.noisy_sgd", "optax.adamw", "optax.contrib.schedule_free_adamw"),
@@ -55,16 +56,29 @@ FROZEN_LATER = optax.chain(ADAM, optax.masked(optax.scale(0.0), {p: p == "w1" fo
 
 @pytest.mark.parametrize(
     ("tx", "message"),
-    [
-        (optax.chain(cbp(), optax.scale(0.5)), "'h0': the reset .* not arrive intact.*cbopt.chain"),
-        (optax.chain(cbp(), optax.clip(0.1)), "'h0'.* not arrive intact"),
-        (optax.chain(cbp(), optax.add_decayed_weights(-1e-4)), "'h0'.* not arrive intact"),
-        (cbp(FROZEN_LATER), "'h0': the reset of 'w1' alters .* frozen.*without"),
-        (optax.chain(pull_to_start(), cbp()), "'h0': a new unit is pulled back.*inner optimizer"),
-        (cbp(moments="zero"), r"'h0': a new unit overshoots.*moments='typical'"),
-        (optax.chain(optax.scale_by_adam(), cbp(optax.scale(-1e-3))), "'h0'.*overshoots.*chain"),
-        (ADAM, "'h0': no method in this pipeline"),
-    ],
+    few(
+        [
+            (
+                optax.chain(cbp(), optax.scale(0.5)),
+                "'h0': the reset .* not arrive intact.*cbopt.chain",
+            ),
+            (optax.chain(cbp(), optax.clip(0.1)), "'h0'.* not arrive intact"),
+            (optax.chain(cbp(), optax.add_decayed_weights(-1e-4)), "'h0'.* not arrive intact"),
+            (cbp(FROZEN_LATER), "'h0': the reset of 'w1' alters .* frozen.*without"),
+            (
+                optax.chain(pull_to_start(), cbp()),
+                "'h0': a new unit is pulled back.*inner optimizer",
+            ),
+            (cbp(moments="zero"), r"'h0': a new unit overshoots.*moments='typical'"),
+            (
+                optax.chain(optax.scale_by_adam(), cbp(optax.scale(-1e-3))),
+                "'h0'.*overshoots.*chain",
+            ),
+            (ADAM, "'h0': no method in this pipeline"),
+        ],
+        1,
+        pytest.mark.slow,
+    ),
 )
 def test_spoilt_resets_are_named(tx, message):
     with pytest.raises(ValueError, match=message):

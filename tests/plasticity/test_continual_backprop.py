@@ -7,6 +7,7 @@ import pytest
 
 import cbopt
 from cbopt import Axis, Units
+from tests.marks import few
 from tests.plasticity import reference
 from tests.plasticity.networks import (
     KEY,
@@ -27,18 +28,22 @@ ZERO_GRADS = optax.tree.zeros_like(PARAMS)
 
 @pytest.mark.parametrize(
     ("utility", "track_weights", "moments", "route"),
-    [
-        ("contribution", False, "typical", "step"),
-        ("contribution", False, "typical", "update"),
-        ("contribution", True, "keep", "step"),
-        ("zero_contribution", False, "zero", "update"),
-        ("adaptable_contribution", True, "typical", "update"),
-        ("feature_by_input", False, "keep", "step"),
-        ("weight", True, "zero", "step"),
-        ("adaptation", False, "typical", "step"),
-        ("activation", True, "typical", "step"),
-        ("gradient", False, "typical", "update"),
-    ],
+    few(
+        [
+            ("contribution", False, "typical", "step"),
+            ("contribution", False, "typical", "update"),
+            ("contribution", True, "keep", "step"),
+            ("zero_contribution", False, "zero", "update"),
+            ("adaptable_contribution", True, "typical", "update"),
+            ("feature_by_input", False, "keep", "step"),
+            ("weight", True, "zero", "step"),
+            ("adaptation", False, "typical", "step"),
+            ("activation", True, "typical", "step"),
+            ("gradient", False, "typical", "update"),
+        ],
+        2,
+        pytest.mark.slow,
+    ),
 )
 def test_agrees_with_numpy_at_every_step(utility, track_weights, moments, route):
     rng = np.random.default_rng(0)
@@ -253,7 +258,7 @@ def test_own_state_grows_with_units_and_not_with_weights():
     assert own_size((5, 8, 3)) == own_size((500, 8, 300))
 
 
-@pytest.mark.parametrize("options", [{}, {"replacement_rate": 0.5, "max_replacements": 1}])
+@pytest.mark.parametrize("options", few([{}, {"replacement_rate": 0.5, "max_replacements": 1}], 1))
 def test_update_equals_step_for_a_stateless_optimizer(options):
     """With one unit a round and no state to mend, `update` patches single slices."""
     tx = eager(cbopt.sgd(0.05), UNITS, **options)

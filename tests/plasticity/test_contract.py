@@ -16,10 +16,10 @@ from tests.plasticity.networks import KEY, mlp
 PARAMS, UNITS = mlp((4, 6, 3))
 HIDDEN = jnp.arange(12.0).reshape(2, 6).at[:, 0].set(0)
 EXTRA = {"activations": {"h0": HIDDEN}}
-QUICK = ("continual_backprop", "plastic")
+QUICK = ("plastic",)
 # These try the plumbing that all methods share, so one method of each kind will do.
 SHARED = (contract.check_wrappers, contract.check_train_state)
-KINDS = (*QUICK, "l2_init", "trac", "keep_params")
+KINDS = (*QUICK, "continual_backprop", "l2_init", "trac", "keep_params")
 
 
 def methods(names):

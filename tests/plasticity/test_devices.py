@@ -14,10 +14,16 @@ from tests.plasticity.sharded_training import REPLICATED, make_mesh, method, tra
 
 ROOT = Path(__file__).parents[2]
 QUICK = "whole_training or data_parallel or not_merged"
+COSTLY = "(split_units_under_jit and Auto) or shapes1 or lambda"
 
 
 @pytest.mark.parametrize(
-    "selection", [QUICK, pytest.param(f"not ({QUICK})", marks=pytest.mark.slow)]
+    "selection",
+    [
+        QUICK,
+        pytest.param(f"not ({QUICK} or {COSTLY})", marks=pytest.mark.slow),
+        pytest.param(COSTLY, marks=pytest.mark.sweep),
+    ],
 )
 def test_eight_devices(selection):
     checks = "tests/plasticity/eight_devices.py"

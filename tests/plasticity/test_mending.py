@@ -41,10 +41,14 @@ def without_unit(grads):
     }
 
 
+def later(name):
+    return pytest.mark.sweep if "contrib" in name else pytest.mark.slow
+
+
 each_optimizer = pytest.mark.parametrize(
     "name",
     [
-        name if QUICK.fullmatch(name) else pytest.param(name, marks=pytest.mark.slow)
+        name if QUICK.fullmatch(name) else pytest.param(name, marks=later(name))
         for name in OPTIMIZERS
         if name not in REFUSED
     ],

@@ -9,6 +9,7 @@ import pytest
 
 import cbopt
 from tests import contract
+from tests.marks import few
 from tests.plasticity.nests import Nest
 from tests.plasticity.networks import KEY, ROUTES, eager, mlp, noise_like, resets, stepper, train
 
@@ -45,9 +46,7 @@ def nest(names, optimizer):
     return optimizer
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(14)]
-)
+@pytest.mark.parametrize("seed", few(range(14), 3))
 def test_random_nests_agree_with_numpy(seed):
     rng = np.random.default_rng(seed)
     names = rng.permutation(list(WRAPPERS))[: rng.integers(2, 7) if seed else None].tolist()

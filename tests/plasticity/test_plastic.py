@@ -17,6 +17,7 @@ import cbopt.suite
 from cbopt.plasticity import stacking
 from cbopt.plasticity.need.outputs import output_paths
 from tests.contract import ROUTES
+from tests.marks import few
 from tests.plasticity.networks import KEY, mlp
 
 START = {"body": np.eye(3, 4, dtype=np.float32), "head": np.ones((4, 2), np.float32)}
@@ -109,7 +110,7 @@ def collapsed():
     return units, (grads, {p: x + 3 for p, x in params.items()}, params)
 
 
-@pytest.mark.parametrize("scale", [2.0**-70, 2.0**70])
+@pytest.mark.parametrize("scale", few([2.0**-70, 2.0**70], 1))
 def test_the_scale_of_the_loss_does_not_matter(scale):
     units, (grads, *weights) = collapsed()
     (expected, _), (found, said) = (

@@ -41,7 +41,7 @@ def test_fresh_weights_do_not_reach_the_output(name):
         assert leak > 1e-3 if group in found.inexact else leak == 0, group
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CONSTRUCTS)
 def test_replaced_units_learn_again(name):
     case, rng = ZOO[name](), np.random.default_rng(0)
