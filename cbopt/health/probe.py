@@ -138,10 +138,8 @@ def _measures(
 
 def _of_inputs(args: tuple[Any, ...]) -> Measures:
     """For a few real features, the share of their mean square that varies between examples."""
-    arrays, length = (
-        [x for x in jax.tree.leaves(args) if getattr(x, "ndim", 0)],
-        batches.length(args),
-    )
+    arrays = [x for x in jax.tree.leaves(args) if getattr(x, "ndim", 0)]
+    length = batches.length(args)
     is_few = 0 < sum(x.size for x in arrays) <= length * verdicts.FEW_FEATURES
     if not is_few or len(sums.predictions(arrays)) < len(arrays):
         return {}

@@ -6,12 +6,13 @@ leaf after another, each reuses the last one's buffers while they are in the cac
 """
 
 import functools
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from cbopt._core.call_stack import optax_calls
 
 
 def when_made(arrays: list[jax.Array]) -> jax.Array:
@@ -26,11 +27,7 @@ def in_optax_chain() -> bool:
     They should then be `written_after` the last leaf. For gradients that already exist, that copy
     would be one pass more. optax tells its members nothing, so this reads the call stack.
     """
-    return any(
-        frame.f_globals.get("__name__", "").startswith("optax.")
-        and "chain." in frame.f_code.co_qualname
-        for frame, _ in traceback.walk_stack(None)
-    )
+    return any("chain." in name for name, _ in optax_calls())
 
 
 def written_after(after: jax.Array, x: jax.Array) -> jax.Array:

@@ -5,16 +5,15 @@ are on Python's call stack, so a pipeline that would spoil a method is refused b
 no cost to a step. Should optax rename what is read here, nothing is found, and the tests say so.
 """
 
-import inspect
 import itertools
-from collections.abc import Collection, Iterator, Mapping
-from types import FrameType
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from cbopt._core import trees
+from cbopt._core.call_stack import frames, optax_calls
 from cbopt._core.paths import PyTree
 
 # They make the weights from their own copy, and from the updates that they rescale.
@@ -22,17 +21,17 @@ _REBUILDERS = ("lookahead", "mechanize", "schedule_free")
 
 
 def in_multi_steps() -> bool:
-    return any(name.startswith("MultiSteps.") for name, _ in _optax_calls())
+    return any(name.startswith("MultiSteps.") for name, _ in optax_calls())
 
 
 def multi_steps_states() -> list[PyTree]:
     """The states that the calling `MultiSteps` will keep, unless this is their last micro-batch."""
-    return [local.get("state") for name, local in _optax_calls() if name.endswith("._do_update")]
+    return [local.get("state") for name, local in optax_calls() if name.endswith("._do_update")]
 
 
 def is_behind_jit() -> bool:
     """Whether a jitted function has been called since `MultiSteps` was. It is traced only once."""
-    names = [frame.f_code.co_qualname for frame in _frames()]
+    names = [frame.f_code.co_qualname for frame in frames()]
     inside = itertools.takewhile(lambda name: not name.startswith("MultiSteps."), names)
     return in_multi_steps() and any(name.endswith(".cache_miss") for name in inside)
 
@@ -40,7 +39,7 @@ def is_behind_jit() -> bool:
 def refuse_spoilers(method: str, params: PyTree, reset_shapes: Collection[tuple[int, ...]]) -> None:
     """Raises if the updates, which carry the method's changes, would not arrive as they are, or
     if moments outside it would miss its resets of tensors with these shapes."""
-    for name, local in _optax_calls():
+    for name, local in optax_calls():
         wrapper = name.partition(".")[0]
         if wrapper in _REBUILDERS:
             raise ValueError(
@@ -61,20 +60,6 @@ def refuse_spoilers(method: str, params: PyTree, reset_shapes: Collection[tuple[
                 "its resets. Use cbopt.chain in its place, with the same members, or make them "
                 "the method's inner optimizer."
             )
-
-
-def _frames() -> Iterator[FrameType]:
-    """Innermost first."""
-    frame = inspect.currentframe()
-    while frame and (frame := frame.f_back):
-        yield frame
-
-
-def _optax_calls() -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The name and the variables of each."""
-    for frame in _frames():
-        if frame.f_globals.get("__name__", "").startswith("optax."):
-            yield frame.f_code.co_qualname, dict(frame.f_locals)
 
 
 def _members(wrapper: str, local: Mapping[str, Any]) -> tuple[list[Any], list[tuple[Any, Any]]]:
