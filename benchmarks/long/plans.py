@@ -13,7 +13,7 @@ class Plan(NamedTuple):
     digits: int
 
 
-# Each rival was the strongest on the suite's small problems of the same kind.
+# Each rival was among the strongest on the suite's small problems of the same kind.
 PLANS = {
     "long-images": Plan(
         grid=((5e-5, 0), (1e-4, 0), (1e-4, 0.05), (1e-4, 0.3), (2e-4, 0.3), (1e-3, 0)),

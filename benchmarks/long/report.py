@@ -19,10 +19,10 @@ def tables(study):
         return f"{mean:{sign}.{digits}f}" + f" ± {error:.{digits}f}" * (len(values) > 1)
 
     def spans(metric):
-        fifths = _binned(metric, 5)
-        return [cell(x) for x in (metric.mean(1), fifths[0], fifths[-1])]
+        tenths = _binned(metric, 10)
+        return [cell(x) for x in (metric.mean(1), tenths[0], tenths[-1])]
 
-    header = ["Rate, decay", "Whole run", "First fifth", "Last fifth"]
+    header = ["Rate, decay", "Whole run", "First tenth", "Last tenth"]
     rows = [[_named(x), *spans(found["metric"])] for x, found in study.tuning.items()]
     harness.table(f"{loaded.title}: the plain optimizer, on the tuning seeds", header, rows)
 
