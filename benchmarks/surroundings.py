@@ -93,7 +93,11 @@ PLACES = {
     "Flax's `nnx.Optimizer`": (in_nnx, [by_update]),
     "`vmap` over two halves": (in_vmap, BOTH),
     "Two devices, `shard_map`": (functools.partial(on_mesh, AxisType.Manual, jax.P("x")), BOTH),
-    "Two devices, split by `jit`": (functools.partial(on_mesh, AxisType.Auto, jax.P("x")), BOTH),
+    "Two devices, an Auto mesh": (functools.partial(on_mesh, AxisType.Auto, jax.P("x")), BOTH),
+    "Two devices, an Explicit mesh": (
+        functools.partial(on_mesh, AxisType.Explicit, jax.P("x")),
+        BOTH,
+    ),
 }
 
 

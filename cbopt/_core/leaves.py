@@ -65,7 +65,8 @@ class Adjustment(NamedTuple):
 class Leaf(NamedTuple):
     """A parameter, its gradient, and its state by field. Without a dither it rounds to nearest.
 
-    `after` is an array that a kernel waits for, and does not read.
+    `after` is an array that a kernel waits for, and does not read. If this is one device's part of
+    a leaf, `places` says where each of its equal runs of entries starts in the whole.
     """
 
     param: jax.Array
@@ -74,6 +75,7 @@ class Leaf(NamedTuple):
     adjustment: Adjustment = Adjustment()
     dither: Dither | None = None
     after: jax.Array | None = None
+    places: jax.Array | None = None
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -36,6 +36,9 @@ struct Call {
   uint32_t count = 0, salt = 0;
   // The parameter's last two axes, or zero if it has fewer.
   int64_t rows = 0, columns = 0;
+  // A device's part of a leaf is runs of `run` entries, which start at `places` in the whole.
+  const uint32_t* places = nullptr;
+  int64_t run = 0;
 };
 
 struct Sums {

@@ -18,17 +18,21 @@ from jax.interpreters import mlir
 Function = Callable[..., Any]
 
 
-def either(native: Function, portable: Function) -> Function:
+def either(native: Function, portable: Function, spread: Function | None = None) -> Function:
     """`native` where it can run, and `portable` elsewhere and under differentiation.
 
-    Both take and return the same trees of arrays, and close over no tracer.
+    `spread` stands in for `native` in a program that `jit` spreads over several CPU devices. All
+    take and return the same trees of arrays, and close over no tracer.
     """
 
     @custom_vmap
     def chosen(*args: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(portable, return_shape=True)(*args)
         results = _either_p.bind(
-            *jax.tree.leaves(args), native=jax.make_jaxpr(native)(*args), portable=jaxpr
+            *jax.tree.leaves(args),
+            native=jax.make_jaxpr(native)(*args),
+            portable=jaxpr,
+            spread=jax.make_jaxpr(spread)(*args) if spread else None,
         )
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
@@ -78,7 +82,11 @@ def _jvp(function: Function, primals: Any, tangents: Any) -> Any:
 
 
 def _lower(
-    context: mlir.LoweringRuleContext, *args: Any, native: ClosedJaxpr, portable: ClosedJaxpr
+    context: mlir.LoweringRuleContext,
+    *args: Any,
+    native: ClosedJaxpr,
+    portable: ClosedJaxpr,
+    spread: ClosedJaxpr | None,
 ) -> Any:
     module = context.module_context
     # XLA would gather the operands of a custom call if they were split, which Auto axes hide.
@@ -88,12 +96,14 @@ def _lower(
     is_local = is_alone or not (mesh.empty or mesh.auto_axes or is_split)
     # An export may be loaded where cbopt is not.
     can_run = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
-    jaxpr = native if is_local and can_run else portable
+    has_devices = getattr(module.axis_context, "device_assignment", None) is not None
+    fast = native if is_local else spread if has_devices else None
+    jaxpr = fast if can_run and fast is not None else portable
     return mlir.lower_fun(jaxpr_as_fun(jaxpr), multiple_results=True)(context, *args)
 
 
 _either_p = Primitive("cbopt_either")
 _either_p.multiple_results = True
-_either_p.def_abstract_eval(lambda *_, native, portable: portable.out_avals)
-_either_p.def_impl(lambda *args, native, portable: jaxpr_as_fun(portable)(*args))
+_either_p.def_abstract_eval(lambda *_, portable, **__: portable.out_avals)
+_either_p.def_impl(lambda *args, portable, **_: jaxpr_as_fun(portable)(*args))
 mlir.register_lowering(_either_p, _lower)

@@ -32,6 +32,17 @@ struct Noise {
   CBOPT_INLINE uint32_t operator[](int64_t i) const { return start + rises[i]; }
 };
 
+// Where an entry stands in the whole leaf, and how many follow it there without a gap.
+struct Place {
+  uint32_t index;
+  int64_t unbroken;
+};
+
+CBOPT_INLINE Place PlaceOf(const Call& call, int64_t entry) {
+  const int64_t run = entry < call.run ? 0 : entry / call.run, along = entry - run * call.run;
+  return {call.places[run] + static_cast<uint32_t>(along), call.run - along};
+}
+
 // The noise of entry i is the top of slope * i + offset. A table costs less than a product.
 class NoiseLine {
  public:
@@ -44,9 +55,7 @@ class NoiseLine {
   }
 
   uint32_t Slope() const { return rises_[1]; }
-  Noise From(int64_t begin) const {
-    return {rises_, offset_ + Slope() * static_cast<uint32_t>(begin)};
-  }
+  Noise From(Place place) const { return {rises_, offset_ + Slope() * place.index}; }
 
  private:
   alignas(64) uint32_t rises_[kTile];

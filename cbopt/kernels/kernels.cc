@@ -88,7 +88,9 @@ const char* TakeGradient(Call& call, Buffer scale, Buffer pull, Buffer grad, Buf
   }
   if (g->size != p->size) return "wrong gradient size";
   if (a->size != 0 && a->size != p->size) return "wrong anchor size";
+  static constexpr uint32_t kWhole = 0;
   call.grad = *g, call.anchor = *a, call.param = *p;
+  call.places = &kWhole, call.run = p->size;
   call.scale = Read(scale), call.pull = Read(pull);
   const auto axes = param.axes;
   if (axes.size() >= 2) call.rows = axes[axes.size() - 2], call.columns = axes.back();
@@ -132,6 +134,18 @@ const char* TakeStep(Call& call, Buffer coefficients, Buffer count, Buffer salt,
   return nullptr;
 }
 
+// Fills in where the runs of a device's part start. It follows the slots, whose blocks stay whole.
+const char* TakePlaces(Call& call, Buffer places) {
+  if (places.type != ffi::U32 || places.size == 0 || call.param.size % places.size != 0) {
+    return "the places do not fit the parameter";
+  }
+  call.places = static_cast<uint32_t*>(places.data), call.run = call.param.size / places.size;
+  const auto has_codes = [](const Tensor& slot) { return slot.scales != nullptr; };
+  const bool cuts_blocks =
+      call.run % kBlock != 0 && std::any_of(call.slots.begin(), call.slots.end(), has_codes);
+  return cuts_blocks ? "the places do not fit the blocks" : nullptr;
+}
+
 // `vector_bits` is an upper limit.
 const char* RunWidest(const Call& call, [[maybe_unused]] int64_t vector_bits, Sums& sums) {
   auto run = baseline::Run;
@@ -170,8 +184,8 @@ ffi::Error ForEach(const Batch& batch, const Call& shared, Run run) {
 // if XLA has made it the result. A salt of zero rounds to nearest.
 ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, bool is_additive,
                 int64_t vector_bits, Operand coefficients, Operand count, Operand salt,
-                Operand scale, Operand pull, Operand grad, Operand anchor, Operand /* after */,
-                Operand param, ffi::RemainingArgs old_slots, Result result,
+                Operand places, Operand scale, Operand pull, Operand grad, Operand anchor,
+                Operand /* after */, Operand param, ffi::RemainingArgs old_slots, Result result,
                 ffi::RemainingRets new_slots) {
   if (old_slots.size() != new_slots.size()) return Refuse("wrong operand count");
   std::vector<Operand> slots;
@@ -186,7 +200,7 @@ ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, bool is_additive,
     slots.push_back(*before);
   }
   const Batch batch(scale);
-  if (!batch.Spans({coefficients, count, salt, pull, grad, anchor, param, *result}) ||
+  if (!batch.Spans({coefficients, count, salt, places, pull, grad, anchor, param, *result}) ||
       !batch.Spans(slots)) {
     return Refuse("wrong batch axes");
   }
@@ -197,6 +211,7 @@ ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, bool is_additive,
     for (Operand slot : slots) own_slots.push_back(own(slot));
     auto refusal = TakeGradient(call, own(scale), own(pull), own(grad), own(anchor), own(param));
     if (!refusal) refusal = TakeSlots(call, own_slots);
+    if (!refusal) refusal = TakePlaces(call, own(places));
     if (!refusal) refusal = TakeStep(call, own(coefficients), own(count), own(salt), own(*result));
     Sums sums;
     return refusal ? refusal : RunWidest(call, vector_bits, sums);
@@ -231,6 +246,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_step, cbopt::Step,
                                   .Attr<std::string_view>("kernel")
                                   .Attr<bool>("is_additive")
                                   .Attr<int64_t>("vector_bits")
+                                  .Arg<cbopt::Operand>()
                                   .Arg<cbopt::Operand>()
                                   .Arg<cbopt::Operand>()
                                   .Arg<cbopt::Operand>()

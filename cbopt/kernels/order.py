@@ -11,14 +11,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 from cbopt._core.call_stack import optax_calls
+from cbopt._core.meshes import is_split
 
 
 def when_made(arrays: list[jax.Array]) -> jax.Array:
     """A number that cannot be had before all of `arrays`."""
-    firsts = [x[(0,) * x.ndim].astype(jnp.float32) for x in jax.lax.stop_gradient(arrays)]
+    firsts = [_first(x).astype(jnp.float32) for x in jax.lax.stop_gradient(arrays)]
     return functools.reduce(jnp.maximum, firsts)
+
+
+def _first(x: jax.Array) -> jax.Array:
+    if not is_split(x):
+        return x[(0,) * x.ndim]
+    # An Explicit mesh refuses such a slice, but takes a gather.
+    everywhere = jax.typeof(x).sharding.update(spec=PartitionSpec())
+    return x.at[(jnp.zeros(1, jnp.int32),) * x.ndim].get(out_sharding=everywhere)[0]
 
 
 def in_optax_chain() -> bool:

@@ -25,9 +25,10 @@ CBOPT_INLINE void ReadPair(const uint16_t* stored, int64_t pair, float* values) 
 template <typename Entry>
 class Pairs {
  public:
-  CBOPT_INLINE Pairs(const Tensor& tensor, int64_t begin, const NoiseLine& line, uint16_t* spare)
+  CBOPT_INLINE Pairs(const Tensor& tensor, int64_t begin, Place place, const NoiseLine& line,
+                     uint16_t* spare)
       : stored_(static_cast<Entry*>(tensor.data) + begin),
-        noise_(line.From(begin)),
+        noise_(line.From(place)),
         slope_(line.Slope()) {
     if constexpr (kIsCoded) {
       entries_ = spare, scales_ = tensor.scales + begin / kBlock;
@@ -80,11 +81,12 @@ void StepPairs(const Call& call, const Rule rule, int64_t begin, int64_t end) {
   const int32_t kept = std::is_same_v<Weight, float> && call.is_additive ? 0 : -1;
   for (; begin < end; begin += kPairPiece) {
     prefetcher.Beyond(begin);
+    const Place place = PlaceOf(call, begin);
     const Weight* grads = static_cast<const Weight*>(call.grad.data) + begin;
     const Weight* params = static_cast<const Weight*>(call.param.data) + begin;
-    const Pairs<Weight> results(call.result, begin, lines[0], nullptr);
-    const Pairs<First> firsts(call.slots[0], begin, lines[1], spares[0]);
-    const Pairs<Second> seconds(call.slots[1], begin, lines[2], spares[1]);
+    const Pairs<Weight> results(call.result, begin, place, lines[0], nullptr);
+    const Pairs<First> firsts(call.slots[0], begin, place, lines[1], spares[0]);
+    const Pairs<Second> seconds(call.slots[1], begin, place, lines[2], spares[1]);
     CBOPT_ROLLED
     for (int pair = 0; pair < kPairPiece / 2; ++pair) {
       float param[2], grad[2], first[2], second[2];
@@ -107,7 +109,7 @@ bool TryInPairs(const Call& call, const Rule& rule) {
   if (!(are_halves || are_codes) || !call.is_stochastic || call.anchor.size > 0 ||
       call.param.format != call.grad.format || call.param.format != call.result.format ||
       (call.is_additive && call.result.format == Format::kBFloat16) ||
-      call.param.size % kPairPiece != 0 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__) {
+      call.run % kPairPiece != 0 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__) {
     return false;
   }
   const auto step = call.param.format == Format::kBFloat16

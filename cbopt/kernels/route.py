@@ -14,6 +14,7 @@ from cbopt._core.meshes import is_split
 from cbopt.kernels.either import either
 from cbopt.kernels.library import MEASURE, STEP, cpu_kernels
 from cbopt.kernels.order import as_one_task, in_optax_chain, when_made, written_after
+from cbopt.kernels.parts import in_parts, may_be_in_parts
 
 MIN_KERNEL_SIZE = 1 << 15
 """Smaller leaves stay with XLA, which can fuse their step with the making of their gradient."""
@@ -23,6 +24,7 @@ VECTOR_BITS = 512
 _MIN_TREE_FACTORS = {"momentum": 256}
 FUSED_BY_XLA = ("momentum", "adagrad", "adam", "rmsprop")
 """Their updates follow from the new slots, so XLA works in place and writes no update down."""
+_WITH_NORMS = ("lamb", "adafactor")
 
 Reference = Callable[[Any, Leaf, bool], Stepped]
 
@@ -45,7 +47,6 @@ def _suits(leaf: Leaf) -> bool:
         and leaf.param.size >= MIN_KERNEL_SIZE
         and all(x is None or x.dtype.name in known for x in floats)
         and not (has_codes and (leaf.param.size % BLOCK or leaf.dtype == jnp.float64))
-        and not any(map(is_split, jax.tree.leaves(leaf)))
         and cpu_kernels()
     )
 
@@ -69,7 +70,7 @@ def run_all(
     if chosen and len(leaves) > 1 and not additive:
         # The backward pass reads a weight after it has made that weight's gradient. Unless a step
         # in place waits for the end of that pass, XLA copies the weight first.
-        after = when_made([x.grad for x in leaves.values() if not is_split(x.grad)])
+        after = when_made([x.grad for x in leaves.values()])
     stepped = {}
     for path, leaf in leaves.items():
         own = coefficients[path]
@@ -88,7 +89,17 @@ def _takes(kernel: str | None, leaf: Leaf) -> bool:
     has_narrow_factors = kernel == "adafactor" and any(
         slot.dtype != leaf.dtype for slot in jax.tree.leaves(leaf.slots)
     )
-    return kernel is not None and not has_narrow_factors and _suits(leaf)
+    fits = not has_narrow_factors and (_is_whole(leaf) or _is_for_parts(kernel, leaf))
+    return kernel is not None and fits and _suits(leaf)
+
+
+def _is_whole(leaf: Leaf) -> bool:
+    return not any(map(is_split, jax.tree.leaves(leaf)))
+
+
+def _is_for_parts(kernel: str | None, leaf: Leaf) -> bool:
+    """Whether each device steps its own part. In float32 XLA is near enough, and can be cached."""
+    return kernel not in _WITH_NORMS and _has_narrow_numbers(leaf) and may_be_in_parts(leaf)
 
 
 def _has_narrow_numbers(leaf: Leaf) -> bool:
@@ -100,7 +111,7 @@ def squared_norm(param: jax.Array, grad: jax.Array, adjustment: Adjustment) -> j
     adjustment = adjustment._replace(anchor=None) if adjustment.pull is None else adjustment
     # Without an anchor the parameter is not read, and must not hold up its own step.
     leaf = Leaf(grad if adjustment.anchor is None else param, grad, {}, adjustment)
-    return (_measure if _suits(leaf) else _measure_portably)(leaf)
+    return (_measure if _is_whole(leaf) and _suits(leaf) else _measure_portably)(leaf)
 
 
 # Jitted, so that leaves of one shape share a trace and an eager loop compiles once.
@@ -124,7 +135,8 @@ def _run(
         return _call_step(kernel, numbers, leaf)
 
     numbers = [jnp.asarray(x, leaf.dtype) for x in numbers]
-    return either(native, portable)(numbers, leaf)
+    spread = functools.partial(in_parts, native) if _is_for_parts(kernel, leaf) else None
+    return either(native, portable, spread)(numbers, leaf)
 
 
 @jax.jit
@@ -179,6 +191,7 @@ def _call_step(
         "coefficients": jnp.stack(numbers),
         "count": jnp.int32(count),
         "salt": jnp.uint32(salt),
+        "places": jnp.zeros(1, jnp.uint32) if leaf.places is None else leaf.places,
         "scale": scale,
         "pull": pull,
         "grad": grad,

@@ -49,13 +49,15 @@ class Tiles {
   // Calls visit(tile) over [begin, end). Codes need both ends at the edge of a block.
   template <typename Visit>
   CBOPT_INLINE void Walk(int64_t begin, int64_t end, Visit visit) {
-    for (; begin < end; begin += kTile) {
-      const Tile<T> tile = Load(begin, std::min<int64_t>(kTile, end - begin));
+    while (begin < end) {
+      const Place place = PlaceOf(call_, begin);
+      const Tile<T> tile = Load(begin, std::min({int64_t{kTile}, end - begin, place.unbroken}));
       for (int64_t start = 0; start < tile.size; start += kPiece) {
         prefetcher_.Beyond(begin + start);
         visit(Piece(tile, start));
       }
-      if (access_ & kWrite) Store(tile);
+      if (access_ & kWrite) Store(tile, place);
+      begin += tile.size;
     }
   }
 
@@ -120,26 +122,26 @@ class Tiles {
     return static_cast<Entry*>(tensor.data) + begin;
   }
 
-  void Store(const Tile<T>& tile) const {
+  void Store(const Tile<T>& tile, Place place) const {
     if constexpr (std::is_same_v<T, float>) {
-      Round(tile.result, tile, noises_[0], call_.result);
+      Round(tile.result, tile, place, noises_[0], call_.result);
       for (int slot = 0; slot < slot_count_; ++slot) {
-        Round(tile.slots[slot], tile, noises_[slot + 1], call_.slots[slot]);
+        Round(tile.slots[slot], tile, place, noises_[slot + 1], call_.slots[slot]);
       }
     }
   }
 
-  CBOPT_INLINE void Round(const float* values, const Tile<T>& tile, const NoiseLine& noise,
-                          const Tensor& tensor) const {
+  CBOPT_INLINE void Round(const float* values, const Tile<T>& tile, Place place,
+                          const NoiseLine& noise, const Tensor& tensor) const {
     const int64_t begin = tile.begin, size = tile.size;
     if (tensor.format == Format::kSignedCodes) {
-      Codes<int8_t>::Round(values, size, noise.From(begin), At<int8_t>(tensor, begin),
+      Codes<int8_t>::Round(values, size, noise.From(place), At<int8_t>(tensor, begin),
                            tensor.scales + begin / kBlock);
     } else if (tensor.format == Format::kSquareCodes) {
-      Codes<uint8_t>::Round(values, size, noise.From(begin), At<uint8_t>(tensor, begin),
+      Codes<uint8_t>::Round(values, size, noise.From(place), At<uint8_t>(tensor, begin),
                             tensor.scales + begin / kBlock);
     } else if (tensor.format == Format::kBFloat16 && call_.is_stochastic) {
-      RoundBFloat16(values, size, noise.From(begin), At<uint16_t>(tensor, begin));
+      RoundBFloat16(values, size, noise.From(place), At<uint16_t>(tensor, begin));
     } else if (tensor.format == Format::kBFloat16) {
       RoundBFloat16(values, size, At<uint16_t>(tensor, begin));
     }

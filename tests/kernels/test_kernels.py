@@ -242,6 +242,20 @@ def test_pairs_and_tiles_give_the_same_bits(options, dtype, way):
     np.testing.assert_array_equal(trained(0), trained(64))
 
 
+@pytest.mark.parametrize("columns", [64, 128, 704], ids=["tiles", "pairs", "long runs"])
+def test_a_part_of_a_leaf_rounds_as_it_does_in_the_whole(columns):
+    def stepped(param, grad, places=None):
+        leaf = Leaf(param, grad, {"mu": grad, "nu": grad**2}, dither=Dither(3, 5), places=places)
+        numbers = [0.9, 0.1, 0.999, 0.001, 0.01, 1.0, 0.0, 1e-8, 0.0]
+        return route._call_step("adam", list(map(jnp.float32, numbers)), leaf)
+
+    whole = leaves([(3, 2 * columns)] * 2, jnp.bfloat16)
+    right = functools.partial(jax.tree.map, lambda x: x[:, columns:])
+    places = jnp.array([1, 3, 5], jnp.uint32) * columns
+    chex.assert_trees_all_equal(stepped(*right(whole), places), right(stepped(*whole)))
+    assert (stepped(*right(whole)).result != right(stepped(*whole)).result).any()
+
+
 @pytest.mark.parametrize("tx", ADJUSTED.values(), ids=ADJUSTED)
 @each_route_in_sweeps
 def test_clips_and_pulls_inside_a_kernel_match_the_rule(tx, way, monkeypatch):
@@ -603,6 +617,9 @@ def codes(size, scales):
         ("lion", 6, {"adjustment": Adjustment(anchor=np.ones(63, "f4"))}, "anchor size"),
         ("lion", 6, {"adjustment": Adjustment(np.ones(2, "f4"))}, "batch axes"),
         ("lion", 6, {"dither": Dither(np.ones(0, "i4"), 1)}, "wrong sizes"),
+        ("lion", 6, {"places": np.zeros(0, "u4")}, "places do not fit the parameter"),
+        ("lion", 6, {"places": np.zeros(3, "u4")}, "places do not fit the parameter"),
+        ("lion", 6, {"places": np.zeros(2, "u4"), "slots": {"mu": codes(64, 1)}}, "fit the blocks"),
         ("lion", 6, {"slots": {}}, "number of slots"),
         ("lion", 6, {"slots": dict.fromkeys("abcde", np.ones(64, "f4"))}, "number of slots"),
         ("lion", 6, {"slots": {"mu": np.ones(63, "f4")}}, "slot has the wrong size"),

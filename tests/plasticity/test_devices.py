@@ -4,15 +4,14 @@ import os
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import chex
 import numpy as np
 import pytest
 
 from tests.plasticity.sharded_training import REPLICATED, make_mesh, method, train_on_mesh
+from tests.processes import ROOT, run_on_devices
 
-ROOT = Path(__file__).parents[2]
 QUICK = "whole_training or data_parallel or not_merged"
 COSTLY = "(split_units_under_jit and Auto) or shapes1 or lambda"
 
@@ -26,11 +25,7 @@ COSTLY = "(split_units_under_jit and Auto) or shapes1 or lambda"
     ],
 )
 def test_eight_devices(selection):
-    checks = "tests/plasticity/eight_devices.py"
-    command = [sys.executable, "-m", "pytest", "-q", "-k", selection, checks]
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    run_on_devices(8, "tests/plasticity/eight_devices.py", "-k", selection)
 
 
 @pytest.mark.slow
