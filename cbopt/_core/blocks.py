@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from cbopt._core.meshes import replicated
 
@@ -66,6 +66,13 @@ def encode(x: jax.Array, dtype: DTypeLike, noise: jax.Array | None = None) -> Bl
     codes = _unblocked(codes, x)
     codes = codes if dtype == jnp.uint8 else jnp.where(bits >> 31 == 1, -codes, codes)
     return Blocks(codes.astype(dtype), scales[..., 0].astype(jnp.int16))
+
+
+def full_like(like: jax.Array, value: ArrayLike, dtype: DTypeLike) -> Blocks:
+    """One value throughout. No device waits for another, which eager calls on CPUs can hang on."""
+    one = encode(jnp.full(BLOCK, value, jnp.float32), dtype)
+    codes = jnp.full_like(like, one.codes[0], dtype)
+    return Blocks(codes, jnp.full_like(_blocked(codes)[..., 0], one.scales[0], jnp.int16))
 
 
 def decode(blocks: Blocks) -> jax.Array:

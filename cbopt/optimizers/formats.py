@@ -59,9 +59,7 @@ class Format:
             return jnp.full_like(like, value, working_dtype(param))
         if not self.is_coded:
             return jnp.full_like(like, value, self.dtype)
-        dtype = jnp.uint8 if name in SQUARES else jnp.int8
-        codes, scales = blocks.encode(jnp.full_like(like, value, jnp.float32), dtype)
-        return Blocks(jnp.full_like(like, codes.max(), dtype), scales)
+        return blocks.full_like(like, value, jnp.uint8 if name in SQUARES else jnp.int8)
 
 
 def read(name: str, stored: Stored) -> jax.Array:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import cbopt
 from tests.contract import stepper, through_update
-from tests.kernels.test_kernels import CODED, HALF, assert_rounding_apart, calls_in, leaves
+from tests.kernels.test_kernels import CODED, HALF, assert_rounding_apart, calls_in, leaves, values
 
 # Runs in pairs and in tiles, two axes that are split, and copies.
 SPECS = {
@@ -76,6 +76,15 @@ def test_splits_that_cut_blocks_or_differ_between_operands(tx, dtype):
     assert calls_in(step.lower(params, state, grads).compile()) == len(specs)
     expected = twice(step, *inputs(tx, dtype, specs))
     chex.assert_trees_all_equal(twice(step, params, state, grads), expected)
+
+
+def test_int8_state_begins_split_and_with_no_exchange():
+    tx = cbopt.adagrad(0.1, initial_accumulator_value=0.5, **CODED)
+    params, state, _ = inputs(tx, jnp.float32, {(128, 512): P("x", "y")}, make_mesh())
+    assert [x.sharding.spec for x in jax.tree.leaves(state) if x.ndim] == [P("x", "y")] * 2
+    program = jax.make_jaxpr(tx.init)(params).eqns
+    assert all(x.invars[0].aval.size <= 64 for x in program if "reduce" in x.primitive.name)
+    assert (values([], state)[0] == 0.5).all()
 
 
 def test_in_a_scan_a_chain_and_a_conditional():
