@@ -153,7 +153,7 @@ LONG = {
         "rejax's PPO on a shifting CartPole",
         _rejax_ppo,
         None,
-        _defaults(30, 40_000, 100, 64, seeds=12, learning_rate=7.5e-4, weight_decay=0.0),
+        _defaults(30, 40_000, 100, 64, seeds=12, learning_rate=2e-3, weight_decay=0.0),
     ),
 }
 SUITE = CHANGING | CONTROLS | ORDINARY

@@ -1,6 +1,6 @@
 """rejax's PPO, at its own settings for CartPole, with observations that shift between levels.
 
-The shift is that of Muppidi et al. (2024). Only the optimizer is ours.
+The shift is that of Muppidi et al. (2024). Only the optimizer and its rate are ours.
 """
 
 import dataclasses

@@ -163,7 +163,9 @@ def _kept(problem: Problem, params: PyTree, data: Any, keys: jax.Array, index: j
 def _actions(states: optax.OptState, seeds: int) -> jax.Array:
     def of(state: optax.OptState) -> jax.Array:
         found = cbopt.diagnostics.summary(state=state)
-        return jnp.array([found.get(f"plastic/{name}", jnp.nan) for name in ACTIONS], jnp.float32)
+        # An actor and a critic may each have their own.
+        each = [[x for key, x in found.items() if key.endswith(f"plastic/{n}")] for n in ACTIONS]
+        return jnp.array([sum(own) if own else jnp.nan for own in each], jnp.float32)
 
     return jax.vmap(of, axis_size=seeds)(states)
 
