@@ -1,12 +1,17 @@
-"""A short run for each type of state. `python -m tests.checkpoints.runs DIR NAME...` saves some.
+"""A short run for each type of state, saved in four ways.
+
+    python -m tests.checkpoints.runs FORMAT_DIR FILES_DIR NAME...
 
 Saved folders are never written again: every later version must open them. For a new type of
-state, add a run here and save a new folder beside the others.
+state, add a run here and save a new `format_*` and `files_*` folder beside the others.
 """
 
+import pickle
 import sys
 from pathlib import Path
 
+import equinox as eqx
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import optax
@@ -57,6 +62,8 @@ RUNS = {
         utility=lambda active, deviation, gradient, incoming, noise: gradient + noise,
     ),
 }
+# The same runs, in the layouts that 0.3 gave them.
+RUNS |= {f"{name}_2": RUNS[name] for name in ("continual_backprop", "plastic", "selective_reinit")}
 
 
 def params_of(name):
@@ -73,7 +80,7 @@ def stepper(tx):
     return jax.jit(step)
 
 
-def save(folder, names):
+def save(folder, files, names):
     runs = {}
     for name in names:
         step, run = stepper(RUNS[name]), (params_of(name), RUNS[name].init(params_of(name)))
@@ -84,7 +91,12 @@ def save(folder, names):
         checkpointer.save(folder, jax.device_get(runs))
     for marker in folder.glob("commit_success.txt"):
         marker.write_text("")  # it holds the folder's absolute path
+    states = jax.device_get({name: runs[name]["state"] for name in sorted(names)})
+    files.mkdir()
+    (files / "states.pickle").write_bytes(pickle.dumps(states))
+    (files / "states.msgpack").write_bytes(flax.serialization.to_bytes(states))
+    eqx.tree_serialise_leaves(files / "states.eqx", states)
 
 
 if __name__ == "__main__":
-    save(Path(sys.argv[1]).resolve(), sys.argv[2:])
+    save(Path(sys.argv[1]).resolve(), Path(sys.argv[2]), sys.argv[3:])

@@ -1,7 +1,7 @@
 """Checkpoints of every release open whole, and training goes on from them as it did then.
 
 `files_1` holds the states of `format_1` as 0.1 wrote them with each library, and `files_2` those
-of the other `format_1` folders as 0.2 did. `files_3` has those of `format_2_consolidate`.
+of the other `format_1` folders as 0.2 did. `files_3` and `files_4` are of `format_2`, from 0.3.
 """
 
 import contextlib
@@ -70,7 +70,8 @@ def test_every_way_of_saving_gives_the_whole_state_or_fails(name, tx):
     run, (pickled, packed, leaves) = by_orbax()[name], by_others()[name]
     target, state = tx.init(params_of(name)), cbopt.adopt_state(tx, run["params"], run["state"])
     chex.assert_trees_all_equal_shapes_and_dtypes(state, target)
-    saved, found = leaves_by_path(run["state"]), leaves_by_path(unpacked(state))
+    saved = leaves_by_path(run["state"])
+    found = leaves_by_path(state) | leaves_by_path(unpacked(state))
     gone = {name for x in LAYOUTS for name in x.fields if name not in x.state_type._fields}
     assert {path.rpartition("/")[2] for path in saved.keys() - found.keys()} <= gone
     chex.assert_trees_all_equal(*({p: x[p] for p in saved if p in found} for x in (found, saved)))
