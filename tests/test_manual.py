@@ -36,7 +36,10 @@ SHORT = {
     "own_optimizer": ((), ""),
     "brax_ppo": (pytest.mark.others, "--steps 1000 --env fast"),
     "rejax_sac": (pytest.mark.others, "--steps 600"),
-    "pretrained": (pytest.mark.others, f"{ROOT}/README.md --steps 1 --tokens 8 --runs plastic"),
+    "pretrained": (
+        pytest.mark.others,
+        f"{ROOT}/README.md --steps 1 --tokens 8 --runs replay+plastic",
+    ),
 }
 
 

@@ -34,6 +34,7 @@ def compare(
     score: Callable[..., Any] | None = None,
     higher_is_better: bool | None = None,
     replay: Mapping[str, int] | None = None,
+    replayed: Mapping[str, int] | None = None,
     units: Mapping[str, Units] | None = None,
     extra: Callable[[PyTree], Mapping[str, Any]] | None = None,
     seeds: int | Sequence[int] = 5,
@@ -70,6 +71,8 @@ def compare(
         higher_is_better: by default true for a `score`, and false for the loss.
         replay: by name, the capacity of a `reservoir`, from which that transformation gets as many
             old examples again. The online score is taken on the new ones alone.
+        replayed: by name, how many old examples join each batch instead. Use fewer for a model
+            that learns an example by heart in a few steps, as pretrained ones do.
         units: if given, transformations get these units' `activations=`.
         extra: from a batch to more keywords for the transformations, such as `{"task": ...}`.
             They always get `value`, `grad` and `value_fn`, as line searches need.
@@ -113,6 +116,7 @@ def compare(
     check_count(1, every=every, **({} if steps is None else {"steps": steps}))
     numbers, every = _seeds(seeds), int(every)
     capacities = _counts("replay", replay, transformations, "transformations", 1)
+    replayed = _counts("replayed", replayed, capacities, "replay", 1)
 
     def sets(given: Any) -> dict[str, list[PyTree]]:
         _check_names("held_out", given)
@@ -145,7 +149,7 @@ def compare(
 
     trial = training.Trial(models.Model(init), loss, score, extra, units, numbers, tests, first[0])
     trainers = {
-        name: training.Trainer(trial, name, given, capacities.get(name))
+        name: training.Trainer(trial, name, given, capacities.get(name), replayed.get(name))
         for name, given in transformations.items()
     }
     with contextlib.ExitStack() as stack:
@@ -157,6 +161,7 @@ def compare(
                 "every": every,
                 "ends": ends,
                 "replay": capacities,
+                "replayed": replayed,
                 "held_out": list(tests[0]),
                 "the checksum of held_out": checkpoints.checksum(tests),
                 **{

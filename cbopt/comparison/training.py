@@ -78,8 +78,11 @@ class Run(NamedTuple):
 class Trainer:
     """Seeds take turns on one compiled program, so the model may be sharded as its `init` likes."""
 
-    def __init__(self, trial: Trial, name: str, given: Any, capacity: int | None) -> None:
-        self._trial, self._name, self._given, self._capacity = trial, name, given, capacity
+    def __init__(
+        self, trial: Trial, name: str, given: Any, capacity: int | None, replayed: int | None
+    ) -> None:
+        self._trial, self._name, self._given = trial, name, given
+        self._capacity, self._replayed = capacity, replayed
         self._train = jax.jit(self._steps, donate_argnums=0)
         self._init = jax.jit(lambda params, key: self._build(key).init(params))
 
@@ -151,7 +154,7 @@ class Trainer:
         trial, memory = self._trial, run.memory
         extra = dict(trial.extra(batch)) if trial.extra else {}
         if memory is not None:
-            batch, memory = memory.mix(batch)
+            batch, memory = memory.mix(batch, self._replayed)
 
         def loss(params: PyTree, state: PyTree, batch: PyTree, key: jax.Array) -> Any:
             model = trial.model.merged(params, state)

@@ -162,6 +162,23 @@ def test_replay_and_keywords_reach_the_transformation():
     assert (replayed < 0.6 * plain).all()
 
 
+def test_replayed_is_the_number_of_old_examples_in_a_batch():
+    options = {
+        "init": lambda key: jnp.zeros(()),
+        "loss": lambda w, y: -w * len(y),  # So a step adds the number of examples to w.
+        "score": lambda w, y: w,
+        "stream": [jnp.ones(4)] * 3,
+        "held_out": {"any": jnp.ones(1)},
+        "seeds": 1,
+        "replayed": {"few": 1},
+    }
+    both = dict.fromkeys(["few", "as many"], optax.sgd(1.0))
+    summary = cbopt.compare(both, replay=dict.fromkeys(both, 9), **options).summary
+    assert [summary[name]["held_out"][0] for name in both] == [3 * (4 + 1), 3 * (4 + 4)]
+    with pytest.raises(ValueError, match="replayed names 'few', but replay has only"):
+        cbopt.compare(both, replay={"as many": 9}, **options)
+
+
 @pytest.mark.slow
 def test_it_resumes_to_the_same_bits_and_refuses_another_run(tmp_path, capsys):
     def broken():
