@@ -166,6 +166,16 @@ def test_a_fallen_rank_counts_once_the_weights_have_grown(growth, is_losing):
     assert health.losing_plasticity == is_losing and "rank of w has fallen" in health.verdict
 
 
+@pytest.mark.parametrize(("features", "is_losing"), [(16, False), (8, True)])
+def test_a_wide_layer_may_keep_a_quarter_of_its_rank(features, is_losing):
+    # Each unit copies one input, and each input that is read has equally many units.
+    earlier = {"w": np.eye(64, dtype="f4"), "b": np.zeros(64, "f4"), "out": np.ones((64, 3), "f4")}
+    now = earlier | {"w": 3 * earlier["w"][:, np.arange(64) % features]}
+    health = cbopt.probe(mlp(jax.nn.leaky_relu), now, np.eye(64, dtype="f4"), earlier=earlier)
+    assert health.layers["w"]["rank_kept"] == pytest.approx(features / 64, rel=0.01)
+    assert health.losing_plasticity == is_losing
+
+
 @pytest.mark.parametrize(
     ("copies", "off", "start"),
     [(1, 7, "The probe cannot tell"), (1, 8, "This network is"), (3, 7, "This network is")],

@@ -23,7 +23,7 @@ PLANS = {
         digits=1,
     ),
     "long-languages": Plan(
-        grid=((5e-4, 0), (1e-3, 0), (1e-3, 0.1)),
+        grid=((5e-4, 0), (1e-3, 0), (1e-3, 0.1), (3e-3, 0.1)),
         tuning_seeds=1,
         untuned=(),
         rival="regularize_spectrum",
@@ -32,7 +32,7 @@ PLANS = {
     "long-ppo": Plan(
         grid=((2.5e-4, 0), (7.5e-4, 0), (7.5e-4, 0.3), (2e-3, 0), (2e-3, 0.1), (5e-3, 0)),
         tuning_seeds=6,
-        untuned=(),
+        untuned=((5e-3, 0),),
         rival="reset_layers",
         digits=0,
     ),

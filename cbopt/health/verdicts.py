@@ -18,7 +18,8 @@ class Sign(NamedTuple):
 SIGNS = {
     "dormant": Sign(0.6, "{value:.0%} of the units of {layer} are dormant"),
     "saturated": Sign(0.25, "{value:.0%} of the units of {layer} are saturated"),
-    "rank_kept": Sign(0.5, "the rank of {layer} has fallen to {value:.0%} of the earlier", True),
+    # Healthy wide layers lose half to three quarters of their first rank, as they learn features.
+    "rank_kept": Sign(0.2, "the rank of {layer} has fallen to {value:.0%} of the earlier", True),
     "weight_growth": Sign(7.0, "the weights of {layer} have grown {value:.1f} times"),
 }
 _LEAST_FIT = 0.6
