@@ -69,7 +69,8 @@ def faults(model, params, units, rng):
     exact = units.without(*units.inexact)
     yield from leaks(fn, params, x, exact, rng)
 
-    options = {"replacement_rate": 0.5, "maturity_steps": 1, "key": jax.random.key(0)}
+    rates = {group.kind: 0.5 for group in exact.values()}  # Heads are spared unless named.
+    options = {"replacement_rate": rates, "maturity_steps": 1, "key": jax.random.key(0)}
     tx = cbopt.continual_backprop(optax.sgd(0.0), exact, **options)
 
     @jax.jit
