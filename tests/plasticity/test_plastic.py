@@ -47,6 +47,7 @@ def trajectory(tx, grads, params=LEARNT, start=START, route="step"):
 def rewind_in_numpy(grads, learning_rate):
     weights = {p: x.astype(float) for p, x in LEARNT.items()}
     square, last, mean, usual, echo, owed = np.zeros(2), np.zeros(2), np.zeros(2), None, 0.0, 0.0
+    swing, pulled_at = 0.0, -np.inf
     for t in range(1, len(grads["head"]) + 1):
         grad = {p: g[t - 1] for p, g in grads.items()}
         terms = grad["head"] * (weights["head"] - START["head"])
@@ -56,22 +57,24 @@ def rewind_in_numpy(grads, learning_rate):
         h = terms.sum() / size * np.array([excess, 1])
         most = np.where(abs(last) >= 2, 10, 2)
         last = z = np.clip(h / square**0.5, -most, most) if t > 20 else np.zeros(2)
-        square = square + ((np.minimum(z * z, 16) * square if t > 20 else h * h) - square) / t
+        counted = np.minimum(z * z, 16) * square if t > 20 else h * h
+        square = square + (counted - square) / min(t, 1000)
         usual *= excess ** (1 if z[0] < -4 else 1 / min(t, 100))
         mean = 0.75 * mean + 0.25 * z
         evidence = min(z[0], mean[0]) * (mean[1] > 0.7)
-        steps = {
-            p: -learning_rate * g / (z[0] if evidence > (1 if echo else 3) else 1) ** 0.5
-            for p, g in grad.items()
-        }
+        is_alarm = evidence > (1 if t - pulled_at <= 2000 else 3)
+        steps = {p: -learning_rate * g / (z[0] if is_alarm else 1) ** 0.5 for p, g in grad.items()}
         growth = np.linalg.norm(weights["body"]) / np.linalg.norm(START["body"])
         weights = {p: weights[p] + steps[p] for p in weights}
-        r, owed, echo = 0.1 * np.clip(evidence - 1.5, 0, 1), owed + echo, 0.9995 * echo
+        swing = max(0.999 * swing, -mean[0])
+        bar = max(1.5, 3 * swing - 1.5)
+        r, owed, echo = 0.1 * np.clip(evidence - bar, 0, 1), owed + echo, 0.9995 * echo
         if r > 0 or owed >= 0.002:
             for p in [p for p, least in (("head", 2), ("body", 3)) if growth > least]:
                 bound = 30 * abs(steps[p])
                 weights[p] += np.clip((r + owed) * (START[p] - weights[p]), -bound, bound)
             owed, echo = 0.0, echo + r * (growth > 2) / 2000
+            pulled_at = t if r > 0 and growth > 2 else pulled_at
         yield {p: x.copy() for p, x in weights.items()}
 
 
@@ -84,6 +87,26 @@ def test_rewind_follows_its_rule(route):
     assert 0 < said["plastic/total_hidden_pull"][-1] < said["plastic/total_pull"][-1]
     assert said["plastic/evidence"][105] > 1 > said["plastic/damping"][105]
     np.testing.assert_allclose(said["plastic/pull"].sum(), said["plastic/total_pull"][-1], 1e-5)
+
+
+def test_a_swing_the_other_way_raises_the_bar_for_a_while():
+    """A critic's slope swings both ways, as its targets rise and fall."""
+
+    def pulls(swing_at):
+        grads = stream(4000)
+        grads["head"] = np.random.default_rng(1).normal(size=(4000, 4, 2)).astype(np.float32)
+        grads["head"][swing_at : swing_at + 10] = -0.9
+        grads["head"][3900:3910] = 1.5
+        found, said = trajectory(cbopt.rewind(optax.sgd(1e-3)), grads)
+        assert said["plastic/evidence"][3909] > 3
+        return grads, found, said["plastic/pull"][3900:3910].sum()
+
+    assert pulls(swing_at=3800)[2] == 0
+    assert pulls(swing_at=1000)[2] > 0.5
+    grads, found, partly = pulls(swing_at=3400)
+    *_, expected = rewind_in_numpy(grads, 1e-3)
+    assert 0 < partly < 0.5
+    chex.assert_trees_all_close({p: x[-1] for p, x in found.items()}, expected, atol=1e-4)
 
 
 def test_a_network_that_has_not_grown_is_only_damped():

@@ -33,6 +33,9 @@ Active: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
 _ILL, _OVERGROWN = 2.0, 3.0
 # The evidence that raises an alarm. An optimizer's own swings on steady data stay below the first.
 _ALARM, _ALARM_IF_ILL = 3.0, 1.0
+# A change in the data swings the slope one way. A critic's moving targets swing it both ways, and
+# pulling then does harm. So a swing the other way raises the bar, by a multiple and for some steps.
+_DOUBT, _DOUBT_STEPS = 3.0, 1000
 _MOST_STEPS = 30.0
 _RECENT = 2000  # steps
 # A pull is a pass over the weights, so smaller ones are saved up.
@@ -46,6 +49,7 @@ class Actions(NamedTuple):
         active: whether it acted on its findings in the latest step.
         alarm_steps: the steps so far with an alarm.
         damping: the latest factor of the gradient.
+        swing: the largest recent evidence with the other sign, fading.
         growth: the hidden layers' size over their first, at the latest alarm or pull.
         pull: the share of the way back in the latest step.
         total_pull: the sum of those shares.
@@ -59,6 +63,7 @@ class Actions(NamedTuple):
     active: jax.Array
     alarm_steps: jax.Array
     damping: jax.Array
+    swing: jax.Array
     growth: jax.Array
     pull: jax.Array
     total_pull: jax.Array
@@ -120,12 +125,13 @@ def rewind(
     a recent pull, `inner` gets about g / √e, since such gradients kill units and swell Adam's
     second moments. Then::
 
-        r = rate·clip(e − threshold, 0, 1)
+        r = rate·clip(e − threshold − 3·max(swing − 1, 0), 0, 1)
         θ ← θ + (r + echo)·(θ₀ − θ)
 
     That holds for the output layer once the hidden layers have grown to twice their first size,
     and for those layers while they are over three times that size. The echo, a running mean of r
-    over 2,000 steps, repeats each pull slowly.
+    over 2,000 steps, repeats each pull slowly. The swing is how far h has gone the other way, in
+    its usual sizes, and fades over 1,000 steps.
 
     No weight goes back by more than 30 times the step that `inner` has just given it, nor at all
     without a gradient. If the tree does not show which layer is the output, all count as hidden.
@@ -182,7 +188,7 @@ class Rewind(Method):
             **{n: jnp.full((), INT32_MAX, jnp.int32) for n in ("since_pull", "since_collapse")},
             **{name: jnp.ones((), jnp.float32) for name in ("damping", "growth")},
             **{name: jnp.zeros(2, jnp.float32) for name in ("pull", "total_pull")},
-            **{name: jnp.zeros((), jnp.float32) for name in ("echo", "owed")},
+            **{name: jnp.zeros((), jnp.float32) for name in ("swing", "echo", "owed")},
         )
         records = vary_like((count, no_evidence(), actions), params)
         return RewindState(trees.mirror(params, copies), *records, None, None)  # type: ignore[call-arg]
@@ -198,6 +204,7 @@ class Rewind(Method):
             active=vary_like(self._is_active(state.count), old.active),
             alarm_steps=jnp.where(is_alarm, optax.safe_increment(old.alarm_steps), old.alarm_steps),
             damping=jax.lax.rsqrt(jnp.where(is_alarm, evidence.score[0], 1)),
+            swing=jnp.maximum(old.swing * (1 - 1 / _DOUBT_STEPS), -evidence.trend[0]),
             pull=jnp.zeros_like(old.pull),
             since_pull=optax.safe_increment(old.since_pull),
             since_collapse=optax.safe_increment(old.since_collapse),
@@ -252,7 +259,8 @@ class Rewind(Method):
         return trees.selected(self.mask, params).keys(), "move"
 
     def _asked(self, state: RewindState) -> jax.Array:
-        return scaled(self.rate, jnp.clip(state.evidence.strength - self.threshold, 0, 1))
+        bar = self.threshold + _DOUBT * jnp.maximum(state.actions.swing - 1, 0)
+        return scaled(self.rate, jnp.clip(state.evidence.strength - bar, 0, 1))
 
     def _is_active(self, count: jax.Array) -> jax.Array:
         return _as_flag(self.active(count) if callable(self.active) else self.active)
