@@ -12,7 +12,7 @@ import pytest
 from tests.plasticity.sharded_training import REPLICATED, make_mesh, method, train_on_mesh
 from tests.processes import ROOT, run_on_devices
 
-QUICK = "whole_training or data_parallel or not_merged"
+QUICK = "data_parallel or not_merged"
 COSTLY = "(split_units_under_jit and Auto) or shapes1 or lambda"
 
 
