@@ -69,7 +69,7 @@ target_compile_options(cbopt_kernels PRIVATE ${options})
 # The arithmetic, for one instruction set. Narrower ones must come first: of the standard library's
 # inline functions, the linker keeps the first copy.
 function(add_variant name)
-  add_library(${name} OBJECT cbopt/kernels/arithmetic.cc)
+  add_library(${name} OBJECT cbopt/kernels/arithmetic.cc cbopt/kernels/lifelong.cc)
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_compile_definitions(${name} PRIVATE CBOPT_VARIANT=${name})
   target_compile_options(${name} PRIVATE ${options} ${ARGN})
@@ -77,10 +77,12 @@ function(add_variant name)
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_link_libraries(cbopt_kernels PRIVATE ${name})
 endfunction()
+# Most of this kernel is matrix products, which take twice as long without fused multiply-adds.
+set_source_files_properties(cbopt/kernels/lifelong.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 add_variant(baseline)
 # A sanitized build does not vectorise, so its variants would not differ.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CBOPT_SANITIZE)
-  add_variant(avx2 -mavx2)
+  add_variant(avx2 -mavx2 -mfma)
   add_variant(avx512 -mavx512f -mavx512bw -mavx512vl -mprefer-vector-width=512)
   target_compile_definitions(cbopt_kernels PRIVATE CBOPT_X86_VARIANTS)
 endif()

@@ -57,6 +57,7 @@ CASES = {
     "muon": Case(
         lambda model: cbopt.muon(RATE, matrices=model.matrices), peer=optax.contrib.muon(RATE)
     ),
+    "lifelong": Case(lambda model: cbopt.lifelong(matrices=model.matrices)),
     "continual_backprop": Case(lambda model: cbopt.continual_backprop(ADAMW, model.units, key=KEY)),
     "plastic": Case(lambda model: cbopt.plastic(ADAMW, model.units, key=KEY)),
 }
@@ -118,12 +119,12 @@ class Timer:
 
     def cells(self, name: str) -> list[str]:
         build, dtype, peer = CASES[name]
-        tx = build(self.model)
+        tx, is_trained = build(self.model), name in (*METHODS, "lifelong")
         step, update = (self.alone(route, tx, dtype) for route in (cbopt.step, by_update))
         return [
             *(f"{1e3 * step:.2f}", f"{1e3 * update:.2f}", f"{step / self.peer(peer):.2f}"),
             f"{step / self.torch:.2f}" if self.torch else "",
-            f"{self.training(name) / self.plain_training():.2f}" if name in METHODS else "",
+            f"{self.training(name) / self.plain_training():.2f}" if is_trained else "",
         ]
 
     def alone(self, route: Callable[..., Any], tx: Any, dtype: Any) -> float:
@@ -160,6 +161,12 @@ class Timer:
         del contender
         sys.modules["torch"].cuda.empty_cache()
         return seconds
+
+
+def race_to_loss(steps: int) -> None:
+    from benchmarks.lifelong import speed  # It needs the suite's packages, and the rest does not.
+
+    speed.to_adamws_loss(steps)
 
 
 def attempt(name: str, task: Callable[[], Any], otherwise: Any = FAILED) -> Any:
@@ -216,6 +223,9 @@ def main(argv: list[str] | None = None) -> None:
     found = rows(args.only, args.tiny, time.monotonic() + 60 * args.minutes)
     with args.out.open("w") as file, contextlib.redirect_stdout(file):
         table(f"{machine()}, {TINY if args.tiny else FULL}", HEADER, found)
+        if "lifelong" in args.only:
+            timed = functools.partial(race_to_loss, 20 if args.tiny else 2000)
+            found.append([attempt("The race to AdamW's loss", timed)])
     print(args.out.read_text())
     sys.exit(any(FAILED in row for row in found))
 

@@ -9,7 +9,6 @@ import argparse
 import json
 from pathlib import Path
 
-import jax
 import numpy as np
 import optax
 
@@ -66,28 +65,24 @@ def control(name, folder):
 def points(data, stream):
     """For each contender, each seed's online and final held-out accuracy."""
     single = contenders.single(data, stream["every"])
-    replayed = {
-        "replay": "Adam",
-        "replay + plastic": "plastic",
-        "replay + consolidate": "consolidate",
+    combined = {
+        "replay": single["Adam"],
+        "replay + plastic": single["plastic"],
+        "replay + consolidate": single["consolidate"],
+        "average": averaged(single["Adam"]),
+        "average + plastic": averaged(single["plastic"]),
+        "average + consolidate": averaged(single["consolidate"]),
+        "average + replay + plastic": averaged(single["plastic"]),
     }
-    means = {
-        "average": averaged(single["Adam"], None),
-        "average + plastic": averaged(single["plastic"], data.units),
-        "average + consolidate": averaged(single["consolidate"], None),
-        "average + replay + plastic": averaged(single["plastic"], data.units),
-    }
-    shared = stream | {"extra": streams.task_of, "seeds": seeds(3)}
-    plain = cbopt.compare(
-        single | {name: single[base] for name, base in replayed.items()},
-        **shared,
+    result = cbopt.compare(
+        single | combined,
+        **stream,
+        extra=streams.task_of,
+        seeds=seeds(3),
         units=data.units,
-        replay=dict.fromkeys(replayed, MEMORY),
+        replay={name: MEMORY for name in combined if "replay" in name},
     )
-    both = cbopt.compare(
-        means, **shared | contenders.two_copies(data), replay={"average + replay + plastic": MEMORY}
-    )
-    return plain.to_dict()["summary"] | both.to_dict()["summary"]
+    return result.to_dict()["summary"]
 
 
 def main(argv=None):
@@ -100,9 +95,6 @@ def main(argv=None):
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     args = parser.parse_args(argv)
     args.out.mkdir(parents=True, exist_ok=True)
-    # The three streams of the picture then share their programs.
-    jax.config.update("jax_compilation_cache_dir", str(args.out / "programs"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
     def kept(name, compute, *arguments):
         if not (path := args.out / f"{name}.json").exists():

@@ -114,6 +114,7 @@ def main(argv=None):
             init=init,
             loss=functools.partial(published.cross_entropy, logits),
             score=accuracy,
+            higher_is_better=True,
             stream=stream,
             held_out={f"task {task}": own for task, own in enumerate(tests)},
             replay={"replay": MEMORY},

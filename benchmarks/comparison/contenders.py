@@ -40,6 +40,7 @@ def _shrink_and_perturb(share: float) -> dict[str, float]:
 
 PLAIN, OURS, FRESH = "Plain optimizer", "`plastic`", "Fresh network each task"
 WITHOUT_UNITS, RESET_LAYERS = "`plastic` without units", "`reset_layers` each task"
+LIFELONG = "`lifelong`"
 CONTENDERS = {
     PLAIN: Contender("backprop"),
     "Tuned learning rate": Contender("backprop", "learning_rate"),
@@ -62,5 +63,6 @@ CONTENDERS = {
     "`trac`": Contender("trac", "learning_rate"),
     WITHOUT_UNITS: Contender("rewind"),
     OURS: Contender("plastic"),
+    LIFELONG: Contender("lifelong"),
 }
 TOLD_OF_TASKS = (FRESH, RESET_LAYERS)

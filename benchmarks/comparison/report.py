@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.comparison.contenders import CONTENDERS, OURS, PLAIN, TOLD_OF_TASKS, WITHOUT_UNITS
+from benchmarks.comparison.contenders import (
+    CONTENDERS,
+    LIFELONG,
+    OURS,
+    PLAIN,
+    TOLD_OF_TASKS,
+    WITHOUT_UNITS,
+)
 from benchmarks.comparison.tuning import Outcome
 from cbopt.comparison.seeds import mean_and_error
 from cbopt.suite.catalogue import Loaded
@@ -82,7 +89,7 @@ def _scores(columns: Sequence[Column]) -> Iterator[list[str]]:
 
 
 def _aims(columns: Sequence[Column]) -> Iterator[list[str]]:
-    rivals = [method for method in CONTENDERS if method not in (OURS, WITHOUT_UNITS)]
+    rivals = [method for method in CONTENDERS if method not in (OURS, WITHOUT_UNITS, LIFELONG)]
     untold = [method for method in rivals if method not in TOLD_OF_TASKS]
     yield ["Problem", "Over plain", "Best rival", "Share", "Best not told of tasks", "Share"]
     for column in columns:
@@ -118,7 +125,9 @@ def plot(path: Path, columns: Sequence[Column]) -> None:
     order, rows = list(mean_ranks(columns)), math.ceil(len(columns) / 5)
     figure = Figure(figsize=(14, 4 * rows + 0.5), layout="constrained")
     panels = figure.subplots(rows, min(5, len(columns)), sharey=True, squeeze=False).ravel()
-    colours = {OURS: "#d1495b", WITHOUT_UNITS: "#eba5ae"} | dict.fromkeys(TOLD_OF_TASKS, "#b9c6d2")
+    colours = {OURS: "#d1495b", WITHOUT_UNITS: "#eba5ae", LIFELONG: "#2a9d8f"} | dict.fromkeys(
+        TOLD_OF_TASKS, "#b9c6d2"
+    )
     for axes, column in zip(panels, columns, strict=False):
         means, errors = mean_and_error(np.stack([column.scores[method] for method in order]))
         plain = column.scores[PLAIN].mean()
@@ -141,7 +150,9 @@ def plot(path: Path, columns: Sequence[Column]) -> None:
         axes.remove()
     panels[0].set_yticks(range(len(order)), [method.replace("`", "") for method in order])
     panels[0].set_ylim(len(order) - 0.4, -0.6)
-    figure.suptitle("plastic with one setting, against methods tuned for each problem")
+    figure.suptitle(
+        "lifelong and plastic with one setting each, against methods tuned for each problem"
+    )
     figure.supxlabel(
         "Bars start at the plain optimizer, and right is better. Lines are standard errors. "
         "Pale grey methods are told when tasks end.",

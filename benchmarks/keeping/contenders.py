@@ -1,11 +1,8 @@
 """Every method at its defaults, and some combinations, for `cbopt.compare`."""
 
-import jax
-import jax.numpy as jnp
 import optax
 
 import cbopt
-from benchmarks.keeping import streams
 
 RATE, MEMORY, HORIZON = 3e-3, 600, 1000
 
@@ -27,7 +24,7 @@ def single(data, steps):
         "weight decay": lambda key: optax.adamw(RATE, weight_decay=0.01),
         "plastic": lambda key: cbopt.plastic(adam, units, key=key),
         "continual_backprop": lambda key: cbopt.continual_backprop(adam, units, key=key),
-        "redo": lambda key: cbopt.redo(adam, units, key=key),
+        "redo": lambda key: cbopt.redo(adam, units, key=key, utility_decay=0.0),
         "snr": lambda key: cbopt.snr(adam, units, key=key),
         "l2_init": lambda key: cbopt.l2_init(adam, strength=1e-3),
         "shrink_and_perturb": lambda key: cbopt.shrink_and_perturb(
@@ -53,48 +50,5 @@ def single(data, steps):
     }
 
 
-def averaged(build, units, repeats=True):
-    """The manual's recipe, on a model of two copies: one that trains and one that is scored."""
-
-    def transformation(key):
-        tx = optax.with_extra_args_support(build(key))
-
-        def init(both):
-            return tx.init(both["live"]), jnp.zeros((), jnp.int32)
-
-        def update(grads, state, both, *, activations, task, **_):
-            (state, count), seen = (
-                state,
-                {k.removeprefix("live/"): x for k, x in activations.items()},
-            )
-            live, state = cbopt.step(
-                tx, both["live"], state, grads["live"], activations=seen, task=task
-            )
-            share = 1 / jnp.minimum(count + 1, HORIZON)
-            average = optax.incremental_update(live, both["average"], share)
-            if units and repeats:
-                average = cbopt.repeat_reset(average, live, state, units)
-            return optax.tree.sub({"live": live, "average": average}, both), (state, count + 1)
-
-        return optax.GradientTransformationExtraArgs(init, update)
-
-    return transformation
-
-
-def two_copies(data):
-    """Arguments for `compare`. The online score is the live copy's; the rest, the average's."""
-
-    def init(key):
-        return dict.fromkeys(("live", "average"), data.init(key))
-
-    def live_logits(both, x):
-        return streams.logits(both["live"], x)
-
-    return {
-        "init": init,
-        "loss": lambda both, batch: streams.loss(both["live"], batch),
-        "score": lambda both, batch: streams.accuracy(
-            both["live" if "task" in batch else "average"], batch
-        ),
-        "units": cbopt.find_units(live_logits, init(jax.random.key(0)), data.test[0][:1]),
-    }
+def averaged(build):
+    return lambda key: cbopt.average(build(key), horizon=HORIZON)

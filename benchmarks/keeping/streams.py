@@ -96,5 +96,5 @@ class Images:
             return {name: {"x": x[:size], "y": y[:size]} for name, (x, y) in sets.items()}
 
         ends = {f"task {task}": (place + 1) * steps for place, task in enumerate(order)}
-        model = {"init": self.init, "loss": loss, "score": accuracy}
+        model = {"init": self.init, "loss": loss, "score": accuracy, "higher_is_better": True}
         return model | {"stream": stream, "held_out": held_out, "ends": ends, "every": steps}

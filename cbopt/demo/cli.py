@@ -17,6 +17,8 @@ from cbopt.demo import methods, results
 from cbopt.suite import catalogue
 from cbopt.suite.training import train
 
+_CHECKPOINT_FORMAT = 1  # It changes with the measures that a run keeps.
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
@@ -41,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cbopt", description=cbopt.__doc__)
     demo = parser.add_subparsers(required=True, metavar="demo").add_parser(
         "demo",
-        help="watch a network lose its plasticity, and cure it",
+        help="compare optimizers and cures on a stream that changes",
         description="Trains a network on a stream of tasks with each method, prints a table, and\n"
         "writes the numbers and a plot.",
         epilog=_problems(),
@@ -59,7 +61,8 @@ def _parser() -> argparse.ArgumentParser:
         "--data",
         type=Path,
         help="images: a folder of MNIST-format files, or a Keras-style .npz; text: a file, in "
-        "place of Python's own help topics; languages: a folder with a .txt file for each",
+        "place of Python's own help topics; languages: a folder with a .txt file for each; table "
+        "and speeches: the folder that `make streams` writes",
     )
     demo.add_argument("--out", type=Path, default=Path("cbopt-results"), help="(%(default)s)")
     demo.add_argument("--checkpoint", type=Path, metavar="DIR", help="save here, and resume")
@@ -69,8 +72,10 @@ def _parser() -> argparse.ArgumentParser:
 
     setting(
         "methods",
-        f"each NAME or NAME:option=value,... from {', '.join(methods.NAMES)} (backprop, then "
-        "continual_backprop for regression and permuted, or else plastic)",
+        f"each NAME or NAME:option=value,... from {', '.join(methods.NAMES)}. NAME+lifelong "
+        "puts a cure around lifelong. By default real streams get tuned adamw and lifelong, "
+        "regression and permuted get backprop and continual_backprop, and the rest get backprop, "
+        "plastic and lifelong",
         nargs="+",
         metavar="M",
     )
@@ -81,6 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         "examples": "examples in a task",
         "batch_size": "examples in a step",
         "width": "units in a hidden layer",
+        "delay": "tables: how many batches late the labels come (0)",
     }.items():
         setting(name, text, type=int, metavar="N")
     setting("optimizer", "the inner optimizer")
@@ -88,6 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     setting("weight_decay", "its decay, decoupled in Adam", type=float, metavar="WD")
     setting("flip", "regression: slow bits that change between tasks (one)")
     setting("target", "regression: whose thresholds to use (code)")
+    setting("scaling", "tables: scale inputs by the stream's start, by running means, or not")
     return parser
 
 
@@ -118,16 +125,15 @@ def _check_writable(*files: Path) -> None:
 
 
 def _run(problem: str, data: Path | None, out: Path, checkpoint: Path | None, **given: Any) -> None:
-    labels = given.pop("methods") or ["backprop", *catalogue.ENTRIES[problem].cures]
+    labels = given.pop("methods") or list(catalogue.ENTRIES[problem].methods)
     if len(set(labels)) < len(labels):
         raise InputError("--methods names one method twice")
     loaded = catalogue.load(problem, data, {k: x for k, x in given.items() if x is not None}, _flag)
     settings: dict[str, Any] = {"problem": problem, "methods": labels, **loaded.settings}
     trainers = {}
     for label in labels:
-        method = methods.parse(
-            label, settings["optimizer"], settings["learning_rate"], settings["weight_decay"]
-        )
+        inner = (settings[name] for name in ("optimizer", "learning_rate", "weight_decay"))
+        method = methods.parse(label, *inner, delay=settings.get("delay", 0))  # type: ignore[misc]
         trainers[label] = method.trainer(loaded.problem, loaded.seeds)
         try:
             trainers[label].check(loaded.data)
@@ -135,9 +141,8 @@ def _run(problem: str, data: Path | None, out: Path, checkpoint: Path | None, **
             raise InputError(f"{label}: {error}") from error
     out = out.expanduser()
     numbers, picture = out / f"{problem}.json", out / f"{problem}.png"
-    with (
-        open_checkpoints(checkpoint, settings) if checkpoint else contextlib.nullcontext() as saves
-    ):
+    saved = settings | {"format": _CHECKPOINT_FORMAT}
+    with open_checkpoints(checkpoint, saved) if checkpoint else contextlib.nullcontext() as saves:
         _check_writable(numbers, picture)
         print(f"CPU kernels: {'on' if cbopt.cpu_kernels() else 'off'}", file=sys.stderr)
         curves = train(trainers, loaded.data, settings["tasks"], True, saves)

@@ -1,4 +1,7 @@
-"""The methods that the demo compares, written as `name` or `name:option=value,option=value`."""
+"""The methods that the demo compares, written as `name` or `name:option=value,option=value`.
+
+`name+lifelong` puts a method around `lifelong`, in place of the problem's optimizer.
+"""
 
 import dataclasses
 import inspect
@@ -18,6 +21,8 @@ from cbopt.suite.training import OPTIMIZERS, Trainer
 _WRAPPERS: dict[str, tuple[Callable[..., Any] | None, dict[str, Any]]] = {
     "backprop": (None, {}),
     "weight_decay": (None, {"weight_decay": 0.01}),
+    "adamw": (None, {"b1": 0.9}),
+    "lifelong": (None, {}),
     "continual_backprop": (cbopt.continual_backprop, {}),
     "redo": (cbopt.redo, {}),
     "shrink_and_perturb": (
@@ -53,7 +58,7 @@ _NOT_OPTIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """A wrapper and its options. `learning_rate` and `weight_decay` go to the inner optimizer."""
+    """A wrapper and its options. Those that the inner optimizer takes go to it."""
 
     name: str
     optimizer: str
@@ -63,8 +68,12 @@ class Method:
         self, problem: Problem, key: jax.Array, **numbers: jax.Array
     ) -> optax.GradientTransformation:
         options, wrapper = dict(self.options) | numbers, _WRAPPERS[self.name][0]
-        learning_rate, decay = options.pop("learning_rate"), options.pop("weight_decay")
-        inner = OPTIMIZERS[self.optimizer](problem.schedule(learning_rate), weight_decay=decay)
+        if self.optimizer == "lifelong":
+            inner = cbopt.lifelong(delay=options.pop("delay"), factor=problem.schedule(1.0))
+        else:
+            rate = problem.schedule(options.pop("learning_rate"))
+            own = {name: options.pop(name) for name in ("weight_decay", "b1") if name in options}
+            inner = OPTIMIZERS[self.optimizer](rate, **own)
         inner = problem.clipped(inner)
         if wrapper is None:
             return inner
@@ -89,13 +98,22 @@ def _matrices(network: Network) -> dict[str, cbopt.Matrix]:
     return cbopt.find_matrices(lambda *x: network.apply(*x)[0], params, network.example())
 
 
-def parse(label: str, optimizer: str, learning_rate: float, weight_decay: float = 0.0) -> Method:
+def parse(
+    label: str, optimizer: str, learning_rate: float, weight_decay: float = 0.0, delay: int = 0
+) -> Method:
     name, _, settings = label.partition(":")
+    name, *around = name.split("+")
     if name not in _WRAPPERS:
         raise InputError(f"--methods: there is no {name!r}; choose from {', '.join(NAMES)}")
     wrapper, defaults = _WRAPPERS[name]
+    if around and (around != ["lifelong"] or not wrapper):
+        raise InputError(f"--methods {label}: only a cure goes around lifelong, as redo+lifelong")
     own = set(inspect.signature(wrapper).parameters) - _NOT_OPTIONS if wrapper else set()
-    known = sorted(own | {"learning_rate", "weight_decay"})
+    inner = {"learning_rate": learning_rate, "weight_decay": weight_decay}
+    if "lifelong" in (name, *around):
+        optimizer, inner = "lifelong", {"delay": delay}
+    optimizer = "adam" if name == "adamw" else optimizer
+    known = sorted(own | {*inner, *defaults})
     given = {}
     for setting in filter(None, settings.split(",")):
         option, _, text = setting.partition("=")
@@ -107,7 +125,6 @@ def parse(label: str, optimizer: str, learning_rate: float, weight_decay: float 
         given[option] = _value(text)
     if "fraction" in given:
         defaults = {}
-    inner = {"learning_rate": learning_rate, "weight_decay": weight_decay}
     return Method(name, optimizer, tuple((inner | defaults | given).items()))
 
 

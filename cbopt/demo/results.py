@@ -13,7 +13,7 @@ from cbopt.comparison.plots import band, legend
 from cbopt.comparison.seeds import mean_and_error
 from cbopt.comparison.tables import markdown
 from cbopt.suite.catalogue import Loaded
-from cbopt.suite.training import ACTIONS, MEASURES, by_measure
+from cbopt.suite.training import ACTIONS, LEARNT, MEASURES, by_measure
 
 _MOST_POINTS = 75
 # After the metric: each measure that is plotted where it applies, with its label and its factor.
@@ -24,13 +24,16 @@ _PANELS = {
     "alarm_steps": ("plastic: steps with an alarm", 1),
     "total_pull": ("plastic: output layer's pull, in total", 1),
     "replacements": ("plastic: units replaced", 1),
+    "rate": ("lifelong: rate", 1),
+    "strong_rate": ("lifelong: rate, strongest inputs", 1),
+    "decay": ("lifelong: weight decay", 1),
 }
 
 
 def table(loaded: Loaded, labels: Sequence[str], curves: np.ndarray) -> str:
-    """A Markdown table of the first and the last tenth of the tasks."""
+    """A Markdown table of the whole run, and of the first and the last tenth of the tasks."""
     _, tasks, seeds, _ = curves.shape
-    span = max(1, tasks // 10)
+    span, digits = max(1, tasks // 10), 3 if "loss" in loaded.problem.metric else 2
 
     def cell(values: np.ndarray, digits: int) -> str:
         mean, error = mean_and_error(values.mean(0))
@@ -40,11 +43,11 @@ def table(loaded: Loaded, labels: Sequence[str], curves: np.ndarray) -> str:
 
     kept = ["held out, all tasks"] * ("held_out" in by_measure(np.concatenate(list(curves))))
     ends = f"first {span} tasks", f"last {span} tasks"
-    rows = [["method", *ends, *kept, "dead units (%)", "rank"]]
+    rows = [["method", "whole run", *ends, *kept, "dead units (%)", "rank"]]
     for label, curve in zip(labels, curves, strict=True):
         last = dict(zip(MEASURES, np.moveaxis(curve[-span:], -1, 0), strict=True))
-        row = [label, cell(curve[:span, :, 0], 2), cell(last["metric"], 2)]
-        row += [cell(last["held_out"], 2) for _ in kept]
+        row = [label, *(cell(x[..., 0], digits) for x in (curve, curve[:span], curve[-span:]))]
+        row += [cell(last["held_out"], digits) for _ in kept]
         rows.append([*row, cell(100 * last["dead_share"], 1), cell(last["effective_rank"], 1)])
     return f"{loaded.title}: {loaded.problem.metric}, {_spread(seeds)}\n\n{markdown(rows)}"
 
@@ -70,8 +73,8 @@ def plot(path: Path, loaded: Loaded, labels: Sequence[str], curves: np.ndarray) 
     each = [by_measure(curve) for curve in curves]
     panels = {"metric": (loaded.problem.metric, 1)}
     panels |= {name: panel for name, panel in _PANELS.items() if any(name in x for x in each)}
-    of_plastic = [name for name in panels if name in ACTIONS]
-    rows = [[name for name in panels if name not in of_plastic], *[of_plastic] * bool(of_plastic)]
+    groups = MEASURES[: -len(ACTIONS + LEARNT)], LEARNT, ACTIONS
+    rows = [row for group in groups if (row := [name for name in panels if name in group])]
     legend_rows = math.ceil(len(labels) / 2)
     height = 0.6 + 2.7 * len(rows) + 0.22 * legend_rows
     figure = Figure(figsize=(10, height), layout="constrained")
@@ -87,7 +90,7 @@ def plot(path: Path, loaded: Loaded, labels: Sequence[str], curves: np.ndarray) 
             band(axes, x, scale * binned, index).set_label(label)
         if measure in ACTIONS:
             axes.set_ylim(0, max(1, axes.get_ylim()[1]))
-        axes.set(xlabel="task", ylabel=name)
+        axes.set(xlabel="task", ylabel=name, yscale="log" if measure in LEARNT else "linear")
     legend(figure, *named["metric"].get_legend_handles_labels(), columns=2)
     figure.suptitle(f"{loaded.title}: {_spread(seeds)}")
     figure.savefig(path, dpi=110)

@@ -41,6 +41,29 @@ struct Call {
   int64_t run = 0;
 };
 
+// One matrix of `lifelong`. cbopt/optimizers/lifelong/rule.py explains each name.
+struct LifelongCall {
+  static constexpr int kMostRank = 8;
+  struct Constants {
+    float short_memory, long_memory, youth, largest, faint, hold, least_scale, push;
+  };
+  struct Now {
+    float gain, renews, log_rate, factor, speed, kept, lead_kept;
+  };
+
+  void* pool;
+  Constants c;
+  Now now;
+  int64_t rows, columns, rank;
+  bool has_outputs_first, is_additive;
+  const float *param, *grad;
+  float *result, *slope;  // The result may lie where `param` does.
+  float *trail, *input_energy, *output_energy;
+  int32_t* age;
+  float *scale, *log_growth, *log_rates, *spreads;
+  float *log_decay, *basis, *pull, *strength, *lead;  // Null where the tensor has none.
+};
+
 struct Sums {
   double param = 0, update = 0;  // Squared norms.
 };
@@ -48,15 +71,18 @@ struct Sums {
 // Calls run(task, 0), ..., run(task, count - 1) in any order, and returns when all are done.
 void RunTasks(void* pool, int64_t count, const void* task, void (*run)(const void*, int64_t));
 
-// Each runs the kernel, and returns null or why it does not fit the call.
+// Each runs the kernel. The first returns null, or why it does not fit the call.
 namespace baseline {
 const char* Run(const Call& call, Sums& sums);
+void Run(const LifelongCall& call);
 }
 namespace avx2 {
 const char* Run(const Call& call, Sums& sums);
+void Run(const LifelongCall& call);
 }
 namespace avx512 {
 const char* Run(const Call& call, Sums& sums);
+void Run(const LifelongCall& call);
 }
 
 }  // namespace cbopt

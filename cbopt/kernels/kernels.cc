@@ -1,4 +1,5 @@
 // The entry points behind XLA's FFI. They check the buffers, and pick the widest instruction set.
+#include <cstring>
 #include <new>
 #include <optional>
 #include <string>
@@ -147,16 +148,18 @@ const char* TakePlaces(Call& call, Buffer places) {
 }
 
 // `vector_bits` is an upper limit.
-const char* RunWidest(const Call& call, [[maybe_unused]] int64_t vector_bits, Sums& sums) {
-  auto run = baseline::Run;
+template <typename... Arguments>
+auto RunWidest([[maybe_unused]] int64_t vector_bits, Arguments&... arguments) {
 #if defined(CBOPT_X86_VARIANTS)
-  if (vector_bits >= 256 && __builtin_cpu_supports("avx2")) run = avx2::Run;
   if (vector_bits >= 512 && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
-    run = avx512::Run;
+    return avx512::Run(arguments...);
+  }
+  if (vector_bits >= 256 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return avx2::Run(arguments...);
   }
 #endif
-  return run(call, sums);
+  return baseline::Run(arguments...);
 }
 
 // Calls run(call, member) for each member, side by side, since one may be too small to share out.
@@ -180,6 +183,22 @@ ffi::Error ForEach(const Batch& batch, const Call& shared, Run run) {
   return refusal ? Refuse(std::string(shared.kernel) + ": " + refusal.load()) : ffi::Error::Success();
 }
 
+// XLA aliases each slot with its result, and first copies one that someone else still needs.
+const char* TakeAliased(ffi::RemainingArgs old_slots, ffi::RemainingRets new_slots,
+                        std::vector<Operand>& slots) {
+  if (old_slots.size() != new_slots.size()) return "wrong operand count";
+  for (size_t i = 0; i < old_slots.size(); ++i) {
+    auto before = old_slots.get<Operand>(i);
+    auto after = new_slots.get<Operand>(i);
+    if (!before.has_value() || !after.has_value() ||
+        before->untyped_data() != (*after)->untyped_data()) {
+      return "each slot must alias its result";
+    }
+    slots.push_back(*before);
+  }
+  return nullptr;
+}
+
 // One step. The remaining operands are the slots, which change in place. The parameter changes only
 // if XLA has made it the result. A salt of zero rounds to nearest.
 ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, bool is_additive,
@@ -187,18 +206,8 @@ ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, bool is_additive,
                 Operand places, Operand scale, Operand pull, Operand grad, Operand anchor,
                 Operand /* after */, Operand param, ffi::RemainingArgs old_slots, Result result,
                 ffi::RemainingRets new_slots) {
-  if (old_slots.size() != new_slots.size()) return Refuse("wrong operand count");
   std::vector<Operand> slots;
-  for (size_t i = 0; i < old_slots.size(); ++i) {
-    auto before = old_slots.get<Operand>(i);
-    auto after = new_slots.get<Operand>(i);
-    // XLA aliases the two, and first copies an operand that someone else still needs.
-    if (!before.has_value() || !after.has_value() ||
-        before->untyped_data() != (*after)->untyped_data()) {
-      return Refuse("each slot must alias its result");
-    }
-    slots.push_back(*before);
-  }
+  if (const char* refusal = TakeAliased(old_slots, new_slots, slots)) return Refuse(refusal);
   const Batch batch(scale);
   if (!batch.Spans({coefficients, count, salt, places, pull, grad, anchor, param, *result}) ||
       !batch.Spans(slots)) {
@@ -214,7 +223,7 @@ ffi::Error Step(ffi::ThreadPool pool, std::string_view kernel, bool is_additive,
     if (!refusal) refusal = TakePlaces(call, own(places));
     if (!refusal) refusal = TakeStep(call, own(coefficients), own(count), own(salt), own(*result));
     Sums sums;
-    return refusal ? refusal : RunWidest(call, vector_bits, sums);
+    return refusal ? refusal : RunWidest(vector_bits, call, sums);
   });
 }
 
@@ -230,9 +239,70 @@ ffi::Error Measure(ffi::ThreadPool pool, int64_t vector_bits, Operand scale, Ope
     if (refusal) return refusal;
     if (!IsNumber(own(*squares), scale.element_type() == ffi::F64)) return "unsupported dtypes";
     Sums sums;
-    refusal = RunWidest(call, vector_bits, sums);
+    refusal = RunWidest(vector_bits, call, sums);
     Write(own(*squares), sums.update);
     return refusal;
+  });
+}
+
+// One step of `lifelong`. The remaining operands are the leaves of rule.py's `Tensor`.
+ffi::Error Lifelong(ffi::ThreadPool pool, ffi::Span<const float> constants, bool has_outputs_first,
+                    bool is_additive, int64_t vector_bits, Operand now, Operand grad, Operand param,
+                    ffi::RemainingArgs old_slots, Result result, Result slope,
+                    ffi::RemainingRets new_slots) {
+  std::vector<Operand> slots;
+  if (const char* refusal = TakeAliased(old_slots, new_slots, slots)) return Refuse(refusal);
+  const Batch batch(*slope);
+  if (!batch.Spans({now, grad, param, *result}) || !batch.Spans(slots)) {
+    return Refuse("wrong batch axes");
+  }
+  if (constants.size() * sizeof(float) != sizeof(LifelongCall::Constants)) {
+    return Refuse("wrong number of constants");
+  }
+  Call shared{};
+  shared.pool = &pool, shared.kernel = "lifelong";
+  return ForEach(batch, shared, [&](const Call&, auto own) -> const char* {
+    LifelongCall call{};
+    call.pool = &pool, call.has_outputs_first = has_outputs_first, call.is_additive = is_additive;
+    std::memcpy(&call.c, constants.begin(), sizeof call.c);
+    const auto axes = own(param).axes;
+    if (axes.size() != 2 || slots.size() < 8) return "wrong operand count";
+    call.rows = axes[0], call.columns = axes[1], call.rank = own(slots[6]).size - 1;
+    const int64_t size = call.rows * call.columns;
+    const int64_t inputs = axes[has_outputs_first ? 1 : 0], outputs = axes[has_outputs_first ? 0 : 1];
+    const size_t without_decay = call.rank > 0 ? 12 : 8;
+    const bool decays = slots.size() == without_decay + 1;
+    if (!decays && slots.size() != without_decay) return "wrong number of slots";
+
+    bool fits = size > 0 && call.rank >= 0 && call.rank <= LifelongCall::kMostRank;
+    const auto take = [&](Operand operand, int64_t wanted, ffi::DataType type = ffi::F32) {
+      const Buffer buffer = own(operand);
+      fits = fits && buffer.size == wanted && buffer.type == type;
+      return static_cast<float*>(buffer.data);
+    };
+    const float* numbers = take(now, sizeof call.now / sizeof(float));
+    call.grad = take(grad, size), call.param = take(param, size);
+    call.result = take(*result, size), call.slope = take(*slope, 1);
+    auto slot = slots.begin();
+    call.trail = take(*slot++, size);
+    call.input_energy = take(*slot++, inputs);
+    call.output_energy = take(*slot++, outputs);
+    call.age = reinterpret_cast<int32_t*>(take(*slot++, 1, ffi::S32));
+    call.scale = take(*slot++, 1);
+    call.log_growth = take(*slot++, 1);
+    call.log_rates = take(*slot++, 1 + call.rank);
+    call.spreads = take(*slot++, 2 + call.rank);
+    if (decays) call.log_decay = take(*slot++, 1);
+    if (call.rank > 0) {
+      call.basis = take(*slot++, call.rank * inputs);
+      call.pull = take(*slot++, call.rank * inputs);
+      call.strength = take(*slot++, call.rank);
+      call.lead = take(*slot++, call.rank * outputs);
+    }
+    if (!fits) return "an operand has the wrong size or dtype";
+    std::memcpy(&call.now, numbers, sizeof call.now);
+    RunWidest(vector_bits, call);
+    return nullptr;
   });
 }
 
@@ -269,4 +339,18 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_measure, cbopt::Measure,
                                   .Arg<cbopt::Operand>()
                                   .Arg<cbopt::Operand>()
                                   .Ret<cbopt::Operand>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_lifelong, cbopt::Lifelong,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Attr<xla::ffi::Span<const float>>("constants")
+                                  .Attr<bool>("has_outputs_first")
+                                  .Attr<bool>("is_additive")
+                                  .Attr<int64_t>("vector_bits")
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .RemainingArgs()
+                                  .Ret<cbopt::Operand>()
+                                  .Ret<cbopt::Operand>()
+                                  .RemainingRets());
 #pragma GCC visibility pop

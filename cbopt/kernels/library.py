@@ -7,7 +7,7 @@ import os
 
 import jax
 
-STEP, MEASURE = "cbopt_step", "cbopt_measure"
+STEP, MEASURE, LIFELONG = "cbopt_step", "cbopt_measure", "cbopt_lifelong"
 """The names of the library's entry points, and of their custom calls in XLA."""
 
 FILE_NAME = "libcbopt_kernels.so"
@@ -53,7 +53,7 @@ def _register() -> str | None:
         return "they were not built. Install a C++17 compiler, then reinstall cbopt."
     try:
         library = ctypes.CDLL(str(built))
-        for name in (STEP, MEASURE):
+        for name in (STEP, MEASURE, LIFELONG):
             entry_point = jax.ffi.pycapsule(getattr(library, name))
             jax.ffi.register_ffi_target(name, entry_point, platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:

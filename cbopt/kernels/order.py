@@ -37,7 +37,7 @@ def in_optax_chain() -> bool:
     They should then be `written_after` the last leaf. For gradients that already exist, that copy
     would be one pass more. optax tells its members nothing, so this reads the call stack.
     """
-    return any("chain." in name for name, _ in optax_calls())
+    return any(name in ("chain", "named_chain") for name, _ in optax_calls())
 
 
 def written_after(after: jax.Array, x: jax.Array) -> jax.Array:

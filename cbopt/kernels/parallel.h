@@ -14,6 +14,7 @@
 // waits for a thread to become free, so concurrent calls on a full pool cannot deadlock.
 void cbopt::RunTasks(void* erased, int64_t count, const void* task,
                      void (*run)(const void*, int64_t)) {
+  if (count == 1) return run(task, 0);
   auto& pool = *static_cast<xla::ffi::ThreadPool*>(erased);
   struct Progress {
     std::atomic<int64_t> taken{0}, finished{0};

@@ -19,7 +19,7 @@ from cbopt.kernels.parts import in_parts, may_be_in_parts
 MIN_KERNEL_SIZE = 1 << 15
 """Smaller leaves stay with XLA, which can fuse their step with the making of their gradient."""
 VECTOR_BITS = 512
-"""The widest vectors that a kernel may use. All widths give the same bits."""
+"""The widest vectors that a kernel may use. All widths give the same bits, but in `lifelong`."""
 # XLA needs only two passes for momentum, so its kernel pays once the model outgrows the caches.
 _MIN_TREE_FACTORS = {"momentum": 256}
 FUSED_BY_XLA = ("momentum", "adagrad", "adam", "rmsprop")

@@ -69,7 +69,7 @@ def step_all(
     if rule.update_all is None:
         return kernels.run_all(rule.kernel, _Stored(rule.update), coefficients, leaves, additive)
     results = rule.update_all({path: _widened(coefficients[path], x) for path, x in leaves.items()})
-    return {path: _stored(leaf, *results[path], additive) for path, leaf in leaves.items()}
+    return {path: stored(leaf, *results[path], additive) for path, leaf in leaves.items()}
 
 
 def leaf_step(rule: Rule, coefficients: Any, leaf: Leaf) -> Stepped:
@@ -84,7 +84,7 @@ class _Stored:
     update: LeafUpdate
 
     def __call__(self, coefficients: Any, leaf: Leaf, additive: bool) -> Stepped:
-        return _stored(leaf, *self.update(*_widened(coefficients, leaf)), additive)
+        return stored(leaf, *self.update(*_widened(coefficients, leaf)), additive)
 
 
 def _widened(coefficients: Any, leaf: Leaf) -> Operands:
@@ -93,7 +93,8 @@ def _widened(coefficients: Any, leaf: Leaf) -> Operands:
     return coefficients, leaf.param.astype(dtype), grad.astype(dtype), slots
 
 
-def _stored(leaf: Leaf, delta: jax.Array, new: Slots, additive: bool) -> Stepped:
+def stored(leaf: Leaf, delta: jax.Array, new: Slots, additive: bool) -> Stepped:
+    """An update and new slots, rounded to the leaf's formats."""
     param, dither = leaf.param, leaf.dither
     slots = {
         name: formats.write(name, new[name], leaf.slots[name], dither, stream)

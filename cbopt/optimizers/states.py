@@ -62,14 +62,26 @@ def join(like: Any, count: jax.Array, fields: Fields) -> optax.OptState:
     return Int8State(state, _scales(fields)) if isinstance(like, Int8State) else state
 
 
-def check_type(rule: Rule, format: Format, state: Any) -> None:
-    if not isinstance(plain(state), rule.state):
+def check_is(state_type: type, state: Any) -> None:
+    if not isinstance(state, state_type):
         raise TypeError(
-            f"Expected a state of type {rule.state.__name__}, as init makes, but got "
-            f"{type(plain(state)).__name__}. The orders are update(grads, state, params) and "
+            f"Expected a state of type {state_type.__name__}, as init makes, but got "
+            f"{type(state).__name__}. The orders are update(grads, state, params) and "
             "step(tx, params, state, grads); restore a checkpoint into a target from init, or "
             "convert it with cbopt.adopt_state."
         )
+
+
+def misfit(path: str, expected: Any, shapes: Any) -> ValueError:
+    return ValueError(
+        f"The state does not fit the parameter {path!r}: expected the shapes {expected}, got "
+        f"{shapes}. Make the state with this optimizer's init, on these parameters. If the "
+        "model has grown, carry it over with cbopt.adopt_state(tx, params, state)."
+    )
+
+
+def check_type(rule: Rule, format: Format, state: Any) -> None:
+    check_is(rule.state, plain(state))
     if isinstance(state, Int8State) != format.is_coded:
         raise TypeError(
             "The state and the optimizer disagree on state_dtype=jnp.int8. Make the state with "
@@ -82,11 +94,7 @@ def slots_at(rule: Rule, fields: Fields, path: str, param: jax.Array) -> dict[st
     shapes = {name: np.shape(x) for name, x in _codes(slots).items()}
     expected = rule.slots(path, param.shape)
     if shapes != expected:
-        raise ValueError(
-            f"The state does not fit the parameter {path!r}: expected the shapes {expected}, got "
-            f"{shapes}. Make the state with this optimizer's init, on these parameters. If the "
-            "model has grown, carry it over with cbopt.adopt_state(tx, params, state)."
-        )
+        raise misfit(path, expected, shapes)
     for slot in slots.values():
         if isinstance(slot, Blocks) and np.shape(slot.scales) != scales_shape(param.shape):
             raise ValueError(

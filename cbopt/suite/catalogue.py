@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from cbopt.comparison.checkpoints import checksum
 from cbopt.comparison.errors import InputError
-from cbopt.suite import images, language, languages, ordinary, regression, vision
+from cbopt.suite import images, language, languages, ordinary, regression, streams, vision
 from cbopt.suite.dqn import DQN
 from cbopt.suite.ppo import PPO
 from cbopt.suite.problem import Problem
@@ -23,15 +24,15 @@ from cbopt.suite.training import MEASURES, OPTIMIZERS
 class Entry(NamedTuple):
     """A problem as a user names it. With `side`, images are reduced to that many grey pixels.
 
-    `cures` are what the demo sets beside the plain optimizer, unless it is given methods.
+    `methods` are what the demo compares, unless it is given others.
     """
 
     title: str
     make: Callable[..., Problem]
-    data: Literal["images", "text", "languages"] | None
+    data: Literal["images", "text", "languages", "table", "speeches"] | None
     defaults: Mapping[str, Any]
     side: int | None = None
-    cures: tuple[str, ...] = ("plastic",)
+    methods: tuple[str, ...] = ("backprop", "plastic", "lifelong")
 
 
 def _defaults(
@@ -45,6 +46,12 @@ def _defaults(
 def _everyday(title: str, make: Callable[..., Problem], tasks: int) -> Entry:
     defaults = _defaults(tasks, 16_000, 32, 64, learning_rate=0.001)
     return Entry(title, make, "images", defaults, ordinary.SIDE)
+
+
+def _table(title: str, examples: int, batch_size: int, **tuned: float) -> Entry:
+    methods = f"adamw:b1={tuned.pop('b1')}", "lifelong"
+    defaults = _defaults(50, examples, batch_size, 64, seeds=5, delay=0, scaling="start", **tuned)
+    return Entry(title, streams.Table, "table", defaults, methods=methods)
 
 
 def _rejax_ppo(examples: int, batch_size: int, width: int) -> Problem:
@@ -63,14 +70,14 @@ PAPER = {
         regression.SlowBits,
         None,
         _defaults(100, 10_000, 1, 5, **_SLOW_BITS),
-        cures=("continual_backprop",),
+        methods=("backprop", "continual_backprop"),
     ),
     "permuted": Entry(
         "Permuted images",
         vision.PermutedOnce,
         "images",
         _defaults(50, 10_000, 16, 100, learning_rate=0.001),
-        cures=("continual_backprop",),
+        methods=("backprop", "continual_backprop"),
     ),
 }
 # Plasticity is lost within seconds, since the networks are small and the rates high.
@@ -156,9 +163,39 @@ LONG = {
         _defaults(30, 40_000, 100, 64, seeds=12, learning_rate=2e-3, weight_decay=0.0),
     ),
 }
+# Real data in time order. AdamW's rate, decay and momentum are its best in benchmarks/lifelong.
+STREAMS = {
+    "bikes": _table("Bicycles hired in Washington", 1560, 8, learning_rate=3e-3, b1=0),
+    "beijing_pm25": _table("Air pollution in Beijing", 824, 8, learning_rate=3e-3, b1=0),
+    "metro_traffic": _table("Traffic on a motorway", 800, 8, learning_rate=9e-3, b1=0),
+    "road_occupancy": _table("Freeways around San Francisco", 344, 8, learning_rate=9e-3, b1=0),
+    "load_forecast": _table(
+        "The next hour's electricity load", 520, 8, learning_rate=9e-4, weight_decay=0.1, b1=0.9
+    ),
+    "wind_power": _table(
+        "The next hour's wind power", 160, 8, learning_rate=3e-3, weight_decay=0.1, b1=0
+    ),
+    "solar_power": _table(
+        "Solar power in Australia", 160, 8, learning_rate=9e-3, weight_decay=0.1, b1=0
+    ),
+    "retail_next_item": _table(
+        "The next item in an order", 1920, 16, learning_rate=3e-3, weight_decay=0.1, b1=0
+    ),
+    "flights_delay": _table(
+        "Late flights from New York", 1920, 16, learning_rate=3e-3, weight_decay=0.1, b1=0
+    ),
+    "sotu": Entry(
+        "State of the Union addresses, in date order",
+        streams.Speeches,
+        "speeches",
+        _defaults(20, 1200, 4, 64, learning_rate=3e-3),
+        methods=("adamw:b1=0", "lifelong"),
+    ),
+}
 SUITE = CHANGING | CONTROLS | ORDINARY
-ENTRIES = PAPER | SUITE | LONG
+ENTRIES = PAPER | SUITE | LONG | STREAMS
 CHOICES = {"optimizer": tuple(OPTIMIZERS), "flip": ("one", "all"), "target": ("code", "paper")}
+CHOICES["scaling"] = streams.SCALINGS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,6 +244,12 @@ def load(
             )
         arrays = languages.load(data)
         settings["data_checksum"] = zlib.crc32(arrays.tokens.tobytes())
+    elif name in STREAMS:
+        arrays = _stream(name, data, settings, spell)
+        settings["data_checksum"] = checksum(arrays)
+        if entry.data == "table":
+            classes = None if arrays.y.dtype.kind == "f" else int(arrays.y.max()) + 1
+            own |= {"columns": arrays.x.shape[1], "classes": classes}
     elif entry.data is not None:
         if data is None:
             raise InputError(
@@ -231,6 +274,25 @@ def load(
     return loaded
 
 
+def _stream(name: str, folder: Path | None, settings: Any, spell: Callable[[str], str]) -> Any:
+    is_table = STREAMS[name].data == "table"
+    file = folder and folder.expanduser() / f"{name}.{'npz' if is_table else 'txt'}"
+    if not file or not file.is_file():
+        raise InputError(
+            f"{name} needs {spell('data')}, a folder with the real streams"
+            f"{f', and there is no {file}' if file else ''}; in a clone, `make streams` writes "
+            "them to build/streams"
+        )
+    if not is_table:
+        return streams.load_text(file)
+    size, delay = settings["batch_size"], settings["delay"]
+    rows = streams.load_table(file, settings["scaling"], size, delay)
+    if (needed := settings["tasks"] * settings["examples"] + delay * size) > len(rows.x):
+        sizes = ", ".join(map(spell, ("tasks", "examples", "delay")))
+        raise InputError(f"{file}: it has {len(rows.x)} rows, not {needed}; lower one of {sizes}")
+    return rows
+
+
 def _least_bytes(loaded: Loaded) -> int:
     """A bound from below. The system would kill a larger run without a word."""
     problem, key = loaded.problem, jax.eval_shape(jax.random.key, 0)
@@ -242,7 +304,7 @@ def _least_bytes(loaded: Loaded) -> int:
 
 
 def _check(problem: str, option: str, value: Any, spelt: str) -> None:
-    least = 0 if option == "first_seed" else 1
+    least = 0 if option in ("first_seed", "delay") else 1
     if option not in ("first_seed", *ENTRIES[problem].defaults):
         raise InputError(f"{spelt} does not apply to {problem}; leave it out")
     if option in CHOICES:

@@ -37,17 +37,19 @@ def run(
             the transformation to train with. It may ignore any of them. If the transformation
             takes extra arguments, it gets `activations=`. The default is the optimizer alone.
         data: for images, a folder of MNIST-format files or a Keras-style `.npz`. For text, a file;
-            the default is Python's own help topics.
+            the default is Python's own help topics. For a real stream, the folder that
+            `make streams` writes.
         **settings: those of `cbopt demo`: `seeds`, `first_seed`, `tasks`, `examples`,
-            `batch_size`, `width`, `optimizer`, `learning_rate`, `weight_decay`, `flip` and
-            `target`.
+            `batch_size`, `width`, `optimizer`, `learning_rate`, `weight_decay`, `flip`,
+            `target`, `delay` and `scaling`.
 
     Returns:
         Arrays of seeds × tasks for `"metric"`, `"dead_share"`, `"effective_rank"` and
         `"weight_magnitude"`; and `"score"`, each seed's mean metric over the second half of the
         tasks. Where one network could do all tasks so far, `"held_out"` is the metric on unseen
         data from them all. With `plastic`, `"alarm_steps"`, `"total_pull"` and `"replacements"`
-        say what it has done so far. Errors and losses should be low, and all else high.
+        say what it has done so far. With `lifelong`, `"rate"`, `"strong_rate"` and `"decay"` say
+        what it has learnt. Errors and losses should be low, and all else high.
 
     Examples:
         >>> import cbopt.suite

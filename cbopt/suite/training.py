@@ -19,7 +19,16 @@ from cbopt.suite.problem import Fit, Learner, Problem
 
 # What plastic saw and did, in total, under its names in `cbopt.diagnostics.summary`.
 ACTIONS = ("alarm_steps", "total_pull", "replacements")
-MEASURES = ("metric", "dead_share", "effective_rank", "weight_magnitude", "held_out", *ACTIONS)
+# And what lifelong has learnt.
+LEARNT = ("rate", "strong_rate", "decay")
+MEASURES: tuple[str, ...] = (
+    "metric",
+    "dead_share",
+    "effective_rank",
+    "weight_magnitude",
+    "held_out",
+)
+MEASURES += (*ACTIONS, *LEARNT)
 # With no weight decay, AdamW is Adam.
 OPTIMIZERS: dict[str, Callable[..., Any]] = {"sgd": cbopt.sgd, "adam": cbopt.adamw}
 _PROBE_EXAMPLES = 2000
@@ -163,9 +172,14 @@ def _kept(problem: Problem, params: PyTree, data: Any, keys: jax.Array, index: j
 def _actions(states: optax.OptState, seeds: int) -> jax.Array:
     def of(state: optax.OptState) -> jax.Array:
         found = cbopt.diagnostics.summary(state=state)
-        # An actor and a critic may each have their own.
-        each = [[x for key, x in found.items() if key.endswith(f"plastic/{n}")] for n in ACTIONS]
-        return jnp.array([sum(own) if own else jnp.nan for own in each], jnp.float32)
+
+        def each(name: str) -> jax.Array:
+            """An actor and a critic may each have their own."""
+            own = [x for key, x in found.items() if key.endswith(name)]
+            return jnp.array(own or [jnp.nan], jnp.float32)
+
+        actions = [each(f"plastic/{name}").sum() for name in ACTIONS]
+        return jnp.stack([*actions, *(each(f"lifelong/{name}").mean() for name in LEARNT)])
 
     return jax.vmap(of, axis_size=seeds)(states)
 

@@ -38,7 +38,7 @@ def test_continual_backprop_keeps_learning_the_regression(tmp_path, capsys):
     assert (tmp_path / "regression.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_every_method_runs_and_makes_a_difference(tmp_path):
     sooner = {
         "continual_backprop": ":replacement_rate=0.1,maturity_steps=2",
@@ -84,13 +84,14 @@ def test_a_killed_run_resumes_to_the_same_numbers(tmp_path, capsys):
     assert "seeds was 2, now 3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_diverged_run_says_so(tmp_path, capsys):
     rng = np.random.default_rng(0)
     np.savez(tmp_path / "d.npz", x_train=rng.random((64, 3, 3)), y_train=rng.integers(0, 4, 64))
     options = ["--optimizer", "sgd", "--learning-rate", 1e30, "--methods", "backprop"]
     assert demo("permuted", "--data", tmp_path, *TINY, *options, "--out", tmp_path) == 0
     shown = capsys.readouterr()
-    assert shown.out.count("| diverged") == 4 and "diverged" in shown.err
+    assert shown.out.count("| diverged") == 5 and "diverged" in shown.err
     assert set(numbers(tmp_path / "permuted.json")["backprop"]["metric"].ravel()) == {None}
 
 

@@ -28,6 +28,7 @@ def letters(tokens):
     return set(np.asarray(tokens, np.uint8).tobytes().decode())
 
 
+@pytest.mark.slow
 def test_languages_take_turns_and_the_shortest_is_only_tested_on(folder):
     problem, data = languages.LanguageCycle(64, 4, 4), jax.device_put(languages.load(folder))
     tasks = [problem.task(data, KEY, index) for index in range(4)]

@@ -80,6 +80,7 @@ def test_a_warm_start_grows_cleaner_and_never_trains_on_held_out_images():
     np.testing.assert_array_equal(clean, many % 10)
 
 
+@pytest.mark.slow
 def test_the_convolution_is_that_of_lax():
     params = ConvNet(8, 3).init(KEY)
     x = jax.random.normal(KEY, (2, 8, 8, 1))

@@ -9,6 +9,7 @@ import cbopt.suite
 from benchmarks import compare_methods
 from benchmarks.comparison import contenders, report, tuning
 from cbopt.suite import catalogue
+from tests.marks import chosen
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_bad_arguments(problem, options, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("problem", cbopt.suite.PROBLEMS)
+@pytest.mark.parametrize("problem", chosen(cbopt.suite.PROBLEMS, "permuted-small", "dqn"))
 def test_each_problem_trains_and_its_units_fit_its_activations(problem, pictures):
     def cure(inner, units, key):
         return cbopt.redo(inner, units, key=key, replace_every=10)

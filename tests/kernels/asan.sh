@@ -23,4 +23,5 @@ sanitized() {
 }
 sanitized -c "import cbopt; cbopt.cpu_kernels(require=True)
 assert '$(pwd -P)/cbopt/kernels/' in open('/proc/self/maps').read(), 'another cbopt was imported'"
-sanitized -m pytest -q --capture=sys -m 'not (peers or sweep)' tests/kernels/test_kernels.py "$@"
+sanitized -m pytest -q --capture=sys -m 'not peers' tests/kernels/test_kernels.py \
+  tests/lifelong/test_rule.py "$@"

@@ -19,6 +19,7 @@ from cbopt.kernels import route
 from cbopt.kernels.route import FUSED_BY_XLA
 from cbopt.optimizers import formats, states
 from tests.contract import ROUTES, check_export, random_like, stepper, through_update, train
+from tests.marks import chosen, chosen_values, few
 
 pytestmark = pytest.mark.skipif(not cbopt.cpu_kernels(), reason="the CPU kernels are not in use")
 
@@ -50,7 +51,6 @@ NARROW = {
     "centered, bfloat16": cbopt.rmsprop(0.01, 0.5, centered=True, **HALF),
     "adafactor": cbopt.adafactor(0.1, rounding="stochastic"),
 }
-SLOW_TO_COMPILE = ("adan, int8", "rmsprop, int8")
 CLIP, KEY = optax.clip_by_global_norm(1.0), jax.random.key(0)
 ADJUSTED = {
     "clip": cbopt.adam(0.1, eps=0.01, clip=CLIP),
@@ -59,6 +59,8 @@ ADJUSTED = {
     "plastic": cbopt.chain(CLIP, cbopt.plastic(cbopt.adamw(0.1, eps=0.01), key=KEY)),
 }
 each_kernel = pytest.mark.parametrize("tx", KERNELS.values(), ids=KERNELS)
+# For what all kernels share. Adafactor's has loops of its own.
+few_kernels = pytest.mark.parametrize("tx", chosen_values(KERNELS, "adam", "adafactor"))
 # Sizes on both sides of a vector, of a band of rows and of a task.
 SHAPES = [(), (0,), (65_537,), (2, 131, 257)]
 MORE_SHAPES = [(1,), (3, 0), (31,), (33, 1), (1, 40_001), (32_768,), (700, 9, 3, 3), (257, 129)]
@@ -119,15 +121,18 @@ def assert_matches_rule(tx, way, params, gradients, monkeypatch, branches=1):
 
 @each_kernel
 @each_route_in_sweeps
-@pytest.mark.parametrize("shapes", [SHAPES, pytest.param(MORE_SHAPES, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    ("param", "grad"),
+    ("shapes", "param", "grad"),
     [
-        ("float32", "float32"),
-        pytest.param("float64", "float64", marks=pytest.mark.slow),
-        ("bfloat16", "bfloat16"),
-        pytest.param("bfloat16", "float32", marks=pytest.mark.slow),
-        pytest.param("float32", "bfloat16", marks=pytest.mark.slow),
+        (SHAPES, "float32", "float32"),
+        pytest.param(SHAPES, "bfloat16", "bfloat16", marks=pytest.mark.slow),
+        pytest.param(MORE_SHAPES, "float32", "float32", marks=pytest.mark.slow),
+        pytest.param(MORE_SHAPES, "bfloat16", "bfloat16", marks=pytest.mark.sweep),
+        *(
+            pytest.param(shapes, *dtypes, marks=pytest.mark.sweep)
+            for shapes in (SHAPES, MORE_SHAPES)
+            for dtypes in [("float64", "float64"), ("bfloat16", "float32"), ("float32", "bfloat16")]
+        ),
     ],
 )
 def test_matches_the_rule(tx, way, shapes, param, grad, monkeypatch):
@@ -137,6 +142,7 @@ def test_matches_the_rule(tx, way, shapes, param, grad, monkeypatch):
         assert_matches_rule(tx, way, params, gradients, monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tx", "param", "grad"),
     [
@@ -161,7 +167,7 @@ def test_updates_match_the_rule_however_large_the_weights(tx, param, grad, monke
         assert_rounding_apart(kernel(*inputs), jax.jit(lambda *args: tx.update(*args)[0])(*inputs))
 
 
-@each_kernel
+@few_kernels
 @each_route_in_sweeps
 @pytest.mark.parametrize("dtype", [jnp.float32, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)])
 def test_non_finite_values_spread_as_in_the_rule(tx, way, dtype, monkeypatch):
@@ -189,17 +195,14 @@ def values(params, state):
 
 @pytest.mark.parametrize(
     "tx",
-    [
-        pytest.param(tx, id=name, marks=[pytest.mark.slow] * (name in SLOW_TO_COMPILE))
-        for name, tx in NARROW.items()
-    ],
+    chosen_values(NARROW, "adamw, bfloat16", "adamw, int8", "adafactor"),
 )
 @pytest.mark.parametrize(
     ("way", "dtype"),
     [
         (cbopt.step, jnp.bfloat16),
-        pytest.param(cbopt.step, jnp.float32, marks=pytest.mark.slow),
-        pytest.param(through_update, jnp.bfloat16, marks=pytest.mark.slow),
+        pytest.param(cbopt.step, jnp.float32, marks=pytest.mark.sweep),
+        pytest.param(through_update, jnp.bfloat16, marks=pytest.mark.sweep),
         pytest.param(through_update, jnp.float32, marks=pytest.mark.sweep),
     ],
 )
@@ -225,8 +228,9 @@ def test_narrow_formats_round_as_in_the_rule(tx, way, dtype, monkeypatch):
             assert differ.sum() <= 1 + differ.size // 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [HALF, CODED])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", few([jnp.bfloat16, jnp.float32]))
 @each_route_in_sweeps
 def test_pairs_and_tiles_give_the_same_bits(options, dtype, way):
     """One block more, of zeros, takes a leaf off the route in pairs."""
@@ -242,6 +246,7 @@ def test_pairs_and_tiles_give_the_same_bits(options, dtype, way):
     np.testing.assert_array_equal(trained(0), trained(64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", [64, 128, 704], ids=["tiles", "pairs", "long runs"])
 def test_a_part_of_a_leaf_rounds_as_it_does_in_the_whole(columns):
     def stepped(param, grad, places=None):
@@ -256,7 +261,7 @@ def test_a_part_of_a_leaf_rounds_as_it_does_in_the_whole(columns):
     assert (stepped(*right(whole)).result != right(stepped(*whole)).result).any()
 
 
-@pytest.mark.parametrize("tx", ADJUSTED.values(), ids=ADJUSTED)
+@pytest.mark.parametrize("tx", chosen_values(ADJUSTED, "l2_init, clip", rest=pytest.mark.slow))
 @each_route_in_sweeps
 def test_clips_and_pulls_inside_a_kernel_match_the_rule(tx, way, monkeypatch):
     gradients = [leaves(SHAPES, seed=seed) for seed in range(3)]
@@ -265,6 +270,7 @@ def test_clips_and_pulls_inside_a_kernel_match_the_rule(tx, way, monkeypatch):
     assert_matches_rule(tx, way, leaves(SHAPES), gradients, monkeypatch, branches)
 
 
+@pytest.mark.slow
 def test_rewind_damps_alike_inside_a_kernel(monkeypatch):
     tx, (start, noise) = cbopt.rewind(cbopt.adam(1e-3)), leaves([(700,), (60, 700)])
     gradients = noise.at[40:].add(1.0)  # The data change, and going back now helps.
@@ -281,7 +287,8 @@ def test_rewind_damps_alike_inside_a_kernel(monkeypatch):
     assert cbopt.diagnostics.summary(state=actual[1])["plastic/alarm_steps"] > 10
 
 
-@pytest.mark.parametrize("name", ["adamw, int8", "lamb, int8", "adafactor"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", few(["adamw, int8", "lamb, int8", "adafactor"]))
 @each_route_in_sweeps
 def test_each_vector_width_gives_the_same_bits(name, way, monkeypatch):
     tx, params = cbopt.chain(CLIP, NARROW[name]), leaves([(192, 333), (4, 64)], jnp.bfloat16)
@@ -294,7 +301,7 @@ def test_each_vector_width_gives_the_same_bits(name, way, monkeypatch):
     chex.assert_trees_all_equal(*results)
 
 
-@each_kernel
+@few_kernels
 def test_inputs_that_were_not_donated_stay_intact(tx):
     params = leaves([(40_000,)])
     inputs = params, tx.init(params), random_like(params)
@@ -348,9 +355,7 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["chain", "MultiSteps", pytest.param("both", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("name", few(["chain", "MultiSteps", "both"], 1, pytest.mark.slow))
 def test_inside_optaxs_wrappers(name, monkeypatch):
     tx, shapes = WRAPPERS[name](KERNELS["adan"]), [(70,), (5, 40)]
     gradients = [leaves(shapes, seed=seed) for seed in range(4)]
@@ -378,7 +383,7 @@ def test_a_nan_does_not_reach_the_leaves_that_wait_for_it():
     np.testing.assert_array_equal(new, [[np.nan] * 9, [0.5] * 9])
 
 
-@each_kernel
+@few_kernels
 @each_route_in_sweeps
 @pytest.mark.parametrize("donate", [(), (0,)])
 def test_one_array_as_parameter_gradient_and_state(tx, way, donate, monkeypatch):
@@ -392,7 +397,9 @@ def test_one_array_as_parameter_gradient_and_state(tx, way, donate, monkeypatch)
     assert_rounding_apart(actual, jax.jit(functools.partial(step, through_update))(x))
 
 
-@pytest.mark.parametrize("name", NARROW | ADJUSTED | KERNELS)
+@pytest.mark.parametrize(
+    "name", chosen(NARROW | ADJUSTED | KERNELS, "adam", "adamw, int8", rest=pytest.mark.slow)
+)
 def test_donation_needs_no_temporary_like_the_parameters(name, monkeypatch):
     monkeypatch.setattr(route, "FUSED_BY_XLA", FUSED_BY_XLA)  # `plastic` may take AdamW's updates.
     tx = (NARROW | ADJUSTED | KERNELS)[name]
@@ -415,6 +422,7 @@ def test_update_needs_no_temporary_but_the_updates(name):
     assert temporary_leaves(tx, 1, dtype) < 1.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "most"), [("alone", 2), ("chain", 2), ("MultiSteps", 12 + 4)])
 def test_leaves_take_turns_with_their_temporaries(name, most):
     """`MultiSteps` itself writes down the mean gradient of each of the 12."""
@@ -442,9 +450,8 @@ def test_a_training_step_copies_no_weights(way):
     assert "f32[200,200]{1,0} copy(" not in compiled.as_text()
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("adamw, int8", marks=pytest.mark.slow), "chain", "adafactor"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", few(["chain", "adafactor", "adamw, int8"], 2))
 @each_route_in_sweeps
 def test_concurrent_calls_give_the_same_bits(name, way):
     tx, params = (NARROW | ADJUSTED | KERNELS)[name], leaves([(320, 500), (100_000,)])
@@ -454,8 +461,10 @@ def test_concurrent_calls_give_the_same_bits(name, way):
         chex.assert_trees_all_equal(expected, *pool.map(lambda _: run(), range(12)))
 
 
-@pytest.mark.parametrize("name", ["adam", pytest.param("adafactor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("transform", ["vmap", "grad", "vmap of grad", "grad of vmap", "jvp"])
+@pytest.mark.parametrize("name", few(["adam", "adafactor"]))
+@pytest.mark.parametrize(
+    "transform", few(["vmap", "grad", "vmap of grad", "grad of vmap", "jvp"], 2, pytest.mark.slow)
+)
 @each_route_in_sweeps
 def test_transformations_agree_with_the_rule(name, transform, way, monkeypatch):
     params, grads = leaves([(5, 7), (5, 7)])
@@ -494,15 +503,18 @@ def test_a_derivative_that_does_not_pass_through_int8_state():
     assert jax.jit(jax.grad(lambda rate: update(rate)[0]))(0.1) == -np.sign(grads[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "way"),
-    [
-        ("adamw, bfloat16", through_update),
-        pytest.param("adamw, int8", through_update, marks=pytest.mark.sweep),
-        pytest.param("adafactor", cbopt.step, marks=pytest.mark.slow),
-        pytest.param("chain", through_update, marks=pytest.mark.slow),
-        pytest.param("l2_init, clip", cbopt.step, marks=pytest.mark.slow),
-    ],
+    few(
+        [
+            ("adamw, bfloat16", through_update),
+            ("adamw, int8", through_update),
+            ("adafactor", cbopt.step),
+            ("chain", through_update),
+            ("l2_init, clip", cbopt.step),
+        ]
+    ),
 )
 def test_each_member_of_a_vmap_gets_the_bits_of_its_own_run(name, way):
     tx = (NARROW | ADJUSTED)[name]
@@ -544,11 +556,12 @@ def test_with_jit_disabled():
 
 
 @pytest.mark.slow
-@each_kernel
+@few_kernels
 def test_other_platforms_use_the_rule(tx):
     check_export(tx, leaves([(5, 7)]))
 
 
+@pytest.mark.slow
 def test_only_large_leaves_in_known_formats_take_the_kernel(monkeypatch):
     monkeypatch.setattr(route, "MIN_KERNEL_SIZE", 100)
 
@@ -629,7 +642,7 @@ def codes(size, scales):
         ("adafactor", 8, {"slots": {"nu": codes(64, 1)}}, "slot has the wrong size or dtype"),
     ],
 )
-@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("additive", few([False, True]))
 def test_a_call_that_does_not_fit_is_refused(kernel, coefficients, changes, complaint, additive):
     leaf = Leaf(jnp.ones(64), jnp.ones(64), {"mu": jnp.ones(64)})._replace(**changes)
     numbers = [jnp.ones(())] * coefficients

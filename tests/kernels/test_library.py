@@ -25,6 +25,7 @@ for tx in (cbopt.adamw(0.1), cbopt.lamb(0.1), cbopt.adafactor(0.1, clip_threshol
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not cbopt.cpu_kernels() or sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2,
     reason="needs the kernels, and cores to take away",

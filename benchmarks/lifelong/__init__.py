@@ -1,0 +1,1 @@
+"""`lifelong` against rivals that are tuned for each problem: make lifelong"""

@@ -1,0 +1,1 @@
+"""`lifelong`, the optimizer with no learning rate."""
