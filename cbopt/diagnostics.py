@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core.meshes import replicated
-from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.paths import PyTree, join, leaves_by_path
 from cbopt._core.trees import trainable
 from cbopt._core.validation import FRACTION, check
-from cbopt.plasticity.need.summary import plastic_summary
-from cbopt.plasticity.replacement.reporting import group_reports, receipt_summary
+from cbopt.optimizers.lifelong.optimizer import LifelongState
+from cbopt.optimizers.lifelong.summary import learnt_scalars
+from cbopt.plasticity.need.summary import consolidate_summary, plastic_summary
+from cbopt.plasticity.replacement.reporting import group_reports, receipt_summary, unboxed
 from cbopt.units.stats import ActivationStats, activation_stats
 
 __all__ = [
@@ -143,8 +145,13 @@ def summary(
             under `plastic/`: `evidence`, `alarm_steps` and `growth` for what they saw; `damping`,
             `pull`, `hidden_pull` and `units_due` for what each rule does now; `total_pull`,
             `total_hidden_pull` and `replacements` for the whole run; and `active`. Both kinds give
-            `updates_rescaled`, which is 1 while something after the method rescales its updates,
-            and so spoils it. Outside `jit` that raises a `ValueError` with the remedy.
+            `updates_rescaled`, which is 1 while the weights move as if something rescaled the
+            method's updates. Outside `jit` that also gives a warning with the remedy. With
+            `consolidate` it gives, under `consolidate/`: `tasks_ended`, `steps_in_task` and
+            `firmness`, which is the strength less what has faded.
+            With `lifelong` it gives, under `lifelong/`: `rate`, as a share of the weights' first
+            scale and before any `factor`; `strong_rate`, along the strongest inputs; `decay`; each
+            of these for each tensor, as `rate/<path>`; and `skipped_steps`.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -169,7 +176,19 @@ def summary(
         scalars[f"{name}/replacements"] = group.replacements.sum()
         scalars[f"{name}/mean_age"] = group.age.mean(dtype=jnp.float32)
         scalars[f"{name}/mean_utility"] = group.utility.mean()
-    return scalars | plastic_summary(state) | receipt_summary(state)
+    scalars |= _lifelong_summary(state) | plastic_summary(state) | consolidate_summary(state)
+    return scalars | receipt_summary(state)
+
+
+def _lifelong_summary(tree: PyTree) -> dict[str, jax.Array]:
+    """If there are several optimizers, each name starts with the state's path."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, LifelongState))
+    found = {join(keys): node for keys, node in nodes if isinstance(node, LifelongState)}
+    return {
+        f"{path}/lifelong/{name}" if len(found) > 1 else f"lifelong/{name}": value
+        for path, node in found.items()
+        for name, value in learnt_scalars(unboxed(node)).items()
+    }
 
 
 def _spectrum(h: jax.Array) -> jax.Array:

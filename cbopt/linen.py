@@ -1,17 +1,18 @@
 """A flax `TrainState` on the tuned route. Unlike the rest of cbopt, this imports flax."""
 
+import dataclasses
 from typing import Any, Self
 
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from cbopt._core import stepping
+from cbopt.training_step import step
 
 __all__ = ["TrainState"]
 
 
 class TrainState(train_state.TrainState):
-    """flax's `TrainState`, whose `apply_gradients` uses `cbopt.step` and takes `activations`.
+    """flax's `TrainState`, whose `apply_gradients` uses `cbopt.step` and passes keywords on.
 
     Examples:
         >>> import cbopt, cbopt.linen, jax, jax.numpy as jnp, optax
@@ -24,15 +25,20 @@ class TrainState(train_state.TrainState):
         [1, 1, 1]
     """
 
-    def apply_gradients(self, *, grads: Any, activations: Any = None, **kwargs: Any) -> Self:
-        """Takes a step. `activations` go to the optimizer; other keywords replace fields."""
-        extra = {} if activations is None else {"activations": activations}
+    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
+        """Takes a step. A keyword that names a field replaces it, as in flax.
+
+        The others, such as `activations` and `task`, go to the optimizer.
+        """
+        names = {field.name for field in dataclasses.fields(self)}
+        fields = {name: x for name, x in kwargs.items() if name in names}
+        extra = {name: x for name, x in kwargs.items() if name not in names and x is not None}
         if OVERWRITE_WITH_GRADIENT in grads:  # fp8's scales, whose gradients are their new values
             own = self.params["params"], self.opt_state, grads["params"]
-            trained, state = stepping.step(self.tx, *own, **extra)
+            trained, state = step(self.tx, *own, **extra)
             params = {"params": trained, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
         else:
-            params, state = stepping.step(self.tx, self.params, self.opt_state, grads, **extra)
+            params, state = step(self.tx, self.params, self.opt_state, grads, **extra)
         return self.replace(
-            **{"step": self.step + 1, "params": params, "opt_state": state, **kwargs}
+            **{"step": self.step + 1, "params": params, "opt_state": state, **fields}
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import nnx
 
-from cbopt._core import stepping
+from cbopt.training_step import step
 
 __all__ = ["Optimizer"]
 
@@ -26,7 +26,7 @@ class Optimizer(nnx.Optimizer):
         """Steps `model` in place, and passes keywords on. No updates are made, or returned."""
         params, grads = (nnx.state(x, self.wrt, graph=self.graph) for x in (model, grads))
         params, state, grads, kwargs = nnx.as_pure((params, self.opt_state, grads, kwargs))
-        params, state = stepping.step(self.tx, params, state, grads, **kwargs)
+        params, state = step(self.tx, params, state, grads, **kwargs)
         nnx.update(model, params)
         nnx.update(self.opt_state, nnx.state(state, graph=self.graph))
         self.step[...] += 1

@@ -1,7 +1,5 @@
 """A method of your own with `cbopt.extend`: now and then, restart the weights that grew large."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,28 +7,23 @@ import optax
 import cbopt
 
 
-class TrimState(NamedTuple):
-    count: jax.Array
-    inner_state: optax.OptState
+def init(params):
+    return jnp.zeros((), jnp.int32)
 
 
-class Trim(cbopt.extend.Method):
-    state_type, resets = TrimState, "entries"
-
-    def init(self, params):
-        return TrimState(jnp.zeros((), jnp.int32), inner_state=None)
-
-    def weights(self, step, state):
-        def trim(step, state):  # `reset` brings every moment and anchor along
-            return step.reset(
-                {path: (abs(w) > 1, 0.1 * w) for path, w in step.weights.items()}
-            ), state
-
-        state = state._replace(count=(state.count + 1) % 10)
-        return step.when(state.count == 0, trim, state)
+def propose(step, phase):
+    phase, due = step.tick(phase, 10)
+    trim = cbopt.extend.Edit(
+        lambda weights: optax.tree.scale(0.1, weights),
+        when=due,
+        # Every moment and anchor of these entries follows.
+        afresh=lambda weights: jax.tree.map(lambda w: abs(w) > 1, weights),
+    )
+    return trim, phase
 
 
-tx = cbopt.l2_init(cbopt.extend.wrap(optax.adam(0.1), Trim()), strength=1e-3)
+trimmed = cbopt.extend.with_edits(optax.adam(0.1), init, propose, resets=True)
+tx = cbopt.l2_init(trimmed, strength=1e-3)
 params = {"w": jnp.array([0.9, -0.9])}
 state, step = tx.init(params), jax.jit(lambda *args: cbopt.step(tx, *args))
 for _ in range(10):

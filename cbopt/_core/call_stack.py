@@ -1,20 +1,17 @@
-"""Python's call stack, which alone shows what optax has around a transformation."""
+"""Python's call stack, which alone shows what optax has around a transformation.
+
+This is the only file that reads it. What it shows may refuse a pipeline, or choose between two
+orders of work that give the same bits. No value and no shape may depend on it.
+"""
 
 import inspect
 from collections.abc import Iterator, Mapping
-from types import FrameType
 from typing import Any
 
 
-def frames() -> Iterator[FrameType]:
-    """Innermost first."""
+def optax_calls() -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The name and the variables of each of optax's wrappers that is running, innermost first."""
     frame = inspect.currentframe()
     while frame and (frame := frame.f_back):
-        yield frame
-
-
-def optax_calls() -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The name and the variables of each."""
-    for frame in frames():
         if frame.f_globals.get("__name__", "").startswith("optax."):
-            yield frame.f_code.co_qualname, dict(frame.f_locals)
+            yield frame.f_code.co_qualname.partition(".")[0], dict(frame.f_locals)

@@ -1,4 +1,4 @@
-"""`step`: an update and its application in one call, by a tuned route where there is one."""
+"""The tuned routes of cbopt's transformations, and a step that takes one where it can."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -115,27 +115,7 @@ def step(
     grads: PyTree,
     **extra: Any,
 ) -> tuple[PyTree, optax.OptState]:
-    """Takes one step with any optax transformation, and returns `(params, state)`.
-
-    Equals `tx.update` followed by `optax.apply_updates`, to rounding and with the same state
-    tree. cbopt's own transformations take a faster route: one pass over memory, in place when
-    `params` and `state` are donated. JAX pairs donated inputs with outputs in order, so let your
-    jitted function take and return them in the same order.
-
-    Args:
-        tx: any optax transformation.
-        params: the parameters.
-        state: the state from `tx.init` or from the previous step.
-        grads: the gradients. A `None` leaves its parameter alone.
-        **extra: passed on as to `tx.update`, such as `activations`.
-
-    Examples:
-        >>> import cbopt, optax, jax.numpy as jnp
-        >>> tx, params = optax.sgd(0.5), jnp.ones(2)
-        >>> params, state = cbopt.step(tx, params, tx.init(params), jnp.ones(2))
-        >>> params.tolist()
-        [0.5, 0.5]
-    """
+    """`cbopt.step`, for arguments that are known to be in order."""
     if routes := routes_of(tx):
         return routes.step(params, state, grads, **extra)
     updates, state = tx.update(grads, state, params, **extra)

@@ -81,9 +81,10 @@ class Health:
         return {f"{name}/{key}": x for name, measures in parts for key, x in measures.items()}
 
     @property
-    def losing_plasticity(self) -> bool:
-        """The verdict as a flag. It is `False` where the probe cannot tell."""
-        return verdicts.judge(*self._latest()._evidence()).is_losing
+    def losing_plasticity(self) -> bool | None:
+        """The verdict as a flag, or `None` where the probe cannot tell."""
+        verdict = verdicts.judge(*self._latest()._evidence())
+        return verdict.is_losing if verdict.can_tell else None
 
     @property
     def verdict(self) -> str:

@@ -7,6 +7,7 @@ import jax
 
 from cbopt._core import trees
 from cbopt._core.paths import PyTree
+from cbopt.plasticity.edits import Proposal
 from cbopt.plasticity.gradients import Terms
 from cbopt.plasticity.moments.roles import RoleName
 from cbopt.plasticity.moments.slots import Change
@@ -17,7 +18,9 @@ from cbopt.units.declare import Units
 class Method:
     """A method, as data for `wrap`. Override `init` and the stages that it needs.
 
-    A step runs every method's `gradient`, the optimizer, and then every method's `weights`, from
+    One that only edits weights needs no class: see `with_edits`.
+
+    A step runs every method's `gradient`, the optimizer, and then every method's `propose`, from
     the innermost outwards. Each stage gets and returns the method's own state.
 
     Attributes:
@@ -27,13 +30,10 @@ class Method:
             `register_state`. Other fields are left alone.
         keywords: the extra arguments that it reads from `step.extra`. They do not reach the
             inner optimizer.
-        resets: whether `weights` calls `step.reset`, on single `"entries"` or on whole `"units"`.
-            Without it, that call is refused.
+        resets: whether its edits start single `"entries"` or whole `"units"` afresh. Without it,
+            such an edit is refused.
         takes_blocks: whether it is right on the blocks of tensors that `shard_map` has split.
             `step.shards` sums over whole tensors.
-        is_entrywise: for a method that `wakes`, whether `weights` keeps its state, and moves each
-            entry by a formula of its own. It may then be given the tensors in several calls,
-            and is fused with the optimizer's update.
 
     Examples:
         See `cbopt.extend.wrap`.
@@ -44,7 +44,6 @@ class Method:
     keywords: ClassVar[tuple[str, ...]] = ()
     resets: ClassVar[Literal["entries", "units"] | None] = None
     takes_blocks: ClassVar[bool] = False
-    is_entrywise: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -61,7 +60,7 @@ class Method:
         raise NotImplementedError(f"{self.name} needs an init(params) that returns its state.")
 
     def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
-        """The tensors that `weights` changes, and how: `"move"`, or the `moments` of its resets.
+        """The tensors that its edits change, and how: `"move"`, or the `moments` of its resets.
 
         `init` refuses an optimizer whose state could not follow that.
         """
@@ -79,24 +78,13 @@ class Method:
         """The optimizer's updates, rescaled before any method changes weights, and the state."""
         return updates, state
 
-    def wakes(self, step: Step, state: Any) -> jax.Array | bool:
-        """False if `prepare` and `weights` would change nothing, unless a method inside it does.
+    def propose(self, step: Step, state: Any) -> tuple[Proposal, Any]:
+        """An `Edit` of the new weights or `None`, and the state."""
+        return None, state
 
-        Methods next to each other that say so share one conditional in a quiet step. They may be
-        asked before the optimizer has run.
-        """
-        return True
-
-    def prepare(self, step: Step, state: Any) -> tuple[jax.Array | bool, Any]:
-        """Whether `weights` has anything to do, and the state after work that needs no new weights.
-
-        For a method that `wakes`: a step that ends here costs no pass over the weights.
-        """
-        return True, state
-
-    def weights(self, step: Step, state: Any) -> tuple[Step, Any]:
-        """The step after `step.move` or `step.reset`, and the state."""
-        return step, state
+    def findings(self, state: Any) -> Any:
+        """What the nest's other methods may read in `step.findings`. None sees another's state."""
+        return None
 
     def follow(self, step: Step, state: Any, renewed: Tensors) -> Any:
         """The state after another method's reset. `renewed` has a mask for each tensor in it."""

@@ -71,6 +71,11 @@ def enrol(method: Method) -> None:
         raise ValueError(
             f"{method.name}.state_type must be a NamedTuple with a field named inner_state."
         )
+    if hasattr(method, "weights"):
+        raise ValueError(
+            f"{method.name} has a stage `weights`, which would never run. Rename it to `propose`, "
+            "and return a cbopt.extend.Edit in place of the step."
+        )
     check_choice((None, "entries", "units"), resets=method.resets)
     shared: dict[str, Any] = {field: "shared" for field in fields if field != "inner_state"}
     register_state(method.state_type, **shared | dict(method.roles))
@@ -79,6 +84,12 @@ def enrol(method: Method) -> None:
 
 def is_method_state(state_type: type | None) -> bool:
     return state_type in _method_of
+
+
+def findings(stages: Sequence[Stage], states: Sequence[Any], reader: int) -> dict[int, Any]:
+    """`Step.findings` for the stage at the index `reader`."""
+    others = ((i, x) for i, x in enumerate(stages) if isinstance(x, Method) and i != reader)
+    return {i - reader: x.findings(states[i]) for i, x in others if overrides(x, "findings")}
 
 
 def follower(stage: Stage) -> Follower:
@@ -176,22 +187,24 @@ def methods_in(tree: PyTree) -> list[type[Method]]:
     ]
 
 
+def editors_in(tree: PyTree) -> list[type[Method]]:
+    """Those of `methods_in` that change weights."""
+    return [method for method in methods_in(tree) if method.propose is not Method.propose]
+
+
 def check_hidden(
     stages: Sequence[Stage], followers: Sequence[Follower], states: Sequence[Any], params: PyTree
 ) -> None:
     """Raises if a method that the nest cannot see changes weights in a way that it must see."""
-
-    def editors(tree: PyTree) -> list[type[Method]]:
-        return [method for method in methods_in(tree) if method.weights is not Method.weights]
-
-    inside = editors(states[-1])
+    inside = editors_in(states[-1])
     for stage, owner, state in zip(stages, followers, states, strict=False):
         is_chain = isinstance(stage, Chain)
-        if (is_chain and editors(state)) or (inside and rescales(stage)):
+        if (is_chain and editors_in(state)) or (inside and rescales(stage)):
             raise ValueError(
                 "A method that changes weights is inside a wrapper that is not cbopt's, such as "
                 "optax.chain or optax.MultiSteps, and what comes after it would rescale those "
-                "changes. Move that wrapper to the outside, or inside the method."
+                "changes. Move that wrapper to the outside, or inside the method. Members that are "
+                "masked to different tensors go in an optax.chain."
             )
         resets = {method.resets for method in inside} - {None}
         keeps_ages = isinstance(stage, Method) and stage.replaces and "units" in resets
@@ -200,6 +213,6 @@ def check_hidden(
             raise ValueError(
                 f"{name} must follow the resets of a method inside it, but a wrapper that is not "
                 "cbopt's stands between them, so the old weights would be remembered. Use "
-                "cbopt.chain for optax.chain; put MultiSteps, apply_if_finite and the like around "
+                "cbopt.chain for optax.chain; put accumulate, apply_if_finite and the like around "
                 "both; or swap the two, so that the method that resets is the outer one."
             )

@@ -1,6 +1,6 @@
 """The one pipeline that runs every nest of methods around an optimizer.
 
-    gradient stages -> the optimizer's step -> update stages -> weight stages
+    gradient stages -> the optimizer's step -> update stages -> edits
 
 A nest is a list of stages, outermost first. Its state stays nested, since that is the format of
 checkpoints, and is taken apart into one state for each stage, and the optimizer's, for the step.
@@ -48,8 +48,8 @@ def wrap(
         ...     state_type = HalveState
         ...     def init(self, params):
         ...         return HalveState(None)
-        ...     def weights(self, step, state):
-        ...         return step.move({path: w / 2 for path, w in step.weights.items()}), state
+        ...     def propose(self, step, state):
+        ...         return cbopt.extend.Edit(optax.tree.scale(0.5, step.weights)), state
         >>> tx, params = cbopt.extend.wrap(optax.sgd(1.0), Halve()), jnp.array([5.0])
         >>> cbopt.step(tx, params, tx.init(params), jnp.ones(1))[0].tolist()
         [2.0]
@@ -127,7 +127,9 @@ class Nest:
             )
         trial = trials.current()
         if additive and self.writers.methods and not trial:
-            self._refuse_spoilers(params)
+            callers.refuse_spoilers([*self.writers.methods.values()], params, extra)
+        if callers.is_question(state):
+            return grads, state
         states = nesting.split(self.stages, state)
         # Receipts stay out of the conditionals.
         kept = {index: states[index].receipt for index in self._receipted}
@@ -136,20 +138,36 @@ class Nest:
         nesting.check_anchors(self.stages, states, step.old)
         step, adjusted, extras = self._gradient_stages(step, states, Gradients(params, grads))
         optimise = functools.partial(self._optimised, adjusted, extras)
-        sleep = self.writers.sleep
-        if sleep and all(sleep) and not (additive or trial) and is_large(step):
+        sleepers = len(self.writers.sleepers)
+        if 0 < sleepers == len(self.writers.methods) and not (additive or trial) and is_large(step):
             tree, states = self._decided_first(step, states, grads, optimise)
         else:
             # What a sleeper reads of the old weights would be copied, were they overwritten.
-            tree, states = optimise(step, states, additive, in_place=not any(sleep))
+            tree, states = optimise(step, states, additive, in_place=not sleepers)
             if self.writers.methods:
                 step = self._drafted(step, tree, states, additive)
                 step = self.writers.tried(step, trial) if trial else self.writers.written(step)
-                tree, states = replace_leaves(tree, step.written.results), [*step.states]
+                tree, states = replace_leaves(tree, step.written.results), [*step.written.states]
         for index, old in kept.items():
             receipt = receipts.renewed(old, step, tree, additive)
             states[index] = states[index]._replace(receipt=receipt)
         return tree, nesting.join(self.stages, states)
+
+    def between_steps(
+        self, params: PyTree, state: Any, change: Callable[[Step], Step]
+    ) -> tuple[PyTree, optax.OptState]:
+        """The parameters and the state after a change that is no method's."""
+        states, old = nesting.split(self.stages, state), leaves_by_path(params)
+        if any(x.follow is not Method.follow for x in nesting.hidden_methods(states)):
+            raise ValueError(
+                "A method in tx keeps its units' ages, but a wrapper hides it, so they could not "
+                "follow. Use cbopt.chain for optax.chain. With any other wrapper, pass the method "
+                "itself and its own part of the state."
+            )
+        frozen, weights = self._frozen.paths(params), _floats(params, old)
+        step = Step(old, optax.tree.zeros_like(weights), {}, params, find_shards(old), frozen)
+        draft = change(self._drafted(step, params, states, additive=False)).written
+        return replace_leaves(params, draft.results), nesting.join(self.stages, draft.states)
 
     def _decided_first(
         self, step: Step, states: list[Any], grads: PyTree, optimise: Callable[..., Any]
@@ -176,13 +194,13 @@ class Nest:
             step, states = begun(carried)
             tree, states = optimise(step, states, False, in_place=False)
             step = self.writers.written(self._drafted(step, tree, states, False), is_prepared=True)
-            return ended(replace_leaves(tree, step.written.results), step.states)
+            return ended(replace_leaves(tree, step.written.results), step.written.states)
 
         def awake(outcome: Any) -> Any:
             step, states = begun(outcome[1])
             step, writes = self.writers.prepared(self._drafted(step, {}, states, False))
             writes = guards.anywhere(writes)
-            return writes, guards.when(writes, writing, ended(step.params, step.states))
+            return writes, guards.when(writes, writing, ended(step.params, step.written.states))
 
         weights = {
             path: jnp.asarray(step.old[path])
@@ -232,12 +250,6 @@ class Nest:
         )
         return dataclasses.replace(step, draft=Draft(setting, _results(step, tree), tuple(states)))
 
-    def _refuse_spoilers(self, params: PyTree) -> None:
-        methods = [*self.writers.methods.values()]
-        resets = any(method.resets for method in methods)
-        shapes = {getattr(x, "shape", ()) for x in jax.tree.leaves(params) if resets}
-        callers.refuse_spoilers(methods[-1].name, params, shapes)
-
     def _begin(self, params: PyTree, grads: PyTree, extra: Mapping[str, Any]) -> Step:
         if not self.methods:
             return Step({}, {}, extra, params, {})
@@ -268,7 +280,10 @@ class Nest:
                     seen = _floats(grads.written_out(), step.old)
                     step = dataclasses.replace(step, grads=seen, scalings=grads.scalings())
             else:
-                terms, states[index] = stage.gradient(step, states[index])
+                turn = dataclasses.replace(
+                    step, findings=nesting.findings(self.stages, states, index)
+                )
+                terms, states[index] = stage.gradient(turn, states[index])
                 grads = grads.plus(terms, step.old, step.grads)
                 if overrides(stage, "penalty"):
                     penalty = functools.partial(stage.penalty, state=states[index])

@@ -1,14 +1,15 @@
-"""Notices at run time that something rescales a method's updates, and its changes with them.
+"""Measures whether a training loop rescales a method's updates, and its edits with them.
 
 A step remembers a few entries of the weights that it found and of those that it meant to leave.
 The next compares them with the weights that it is given. Only a move that is the intended one
-times a single factor counts as a miss, so weights that the user loads, averages or clips do not.
+times a single factor counts as a miss, so weights that the user loads or clips do not.
 
-Compiled code could raise only through a host callback, which rules out export and the compilation
-cache. So the misses are counted in the state, and raise wherever that is read outside `jit`.
+A loop that decays the weights towards where they came from can give just such moves. So this is
+evidence and no proof: it is reported and warned of, and never stops a run.
 """
 
 import math
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -70,14 +71,16 @@ def renewed(receipt: Receipt, step: Step, results: PyTree, additive: bool) -> Re
 
 
 def are_rescaled(receipts: Iterable[Receipt]) -> jax.Array:
-    """Whether any has missed too often. Outside `jit` that raises."""
+    """Whether any has missed too often. Outside `jit` that gives a warning."""
     misses = jax.tree.leaves([receipt.misses for receipt in receipts])
     found = jnp.stack([jnp.any(x >= _MOST_MISSES) for x in misses]).any()
     if not isinstance(found, jax.core.Tracer) and found:
-        raise ValueError(
-            "The weights have not moved as this method's updates said: something after it "
-            "rescales them, and with them its resets and pulls. Make that, be it a learning rate "
-            "or a wrapper of your own, part of the method's inner optimizer or of a cbopt.chain."
+        warnings.warn(
+            "The weights have not moved as this method's updates said. If something after it "
+            "rescales them, it also rescales its resets and pulls: make that, be it a learning "
+            "rate or a wrapper of your own, part of the method's inner optimizer or of a "
+            "cbopt.chain. If your loop decays the weights on purpose, nothing is wrong.",
+            stacklevel=2,
         )
     return found
 

@@ -7,11 +7,12 @@ optimizer has overwritten it. So as few tensors as possible meet the sleepers' c
 import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from cbopt.plasticity import guards, stacking
+from cbopt.plasticity import edits, guards, nesting, stacking
 from cbopt.plasticity.check.trial import Trial
 from cbopt.plasticity.method import Method, overrides
 from cbopt.plasticity.nesting import Stage
@@ -19,43 +20,64 @@ from cbopt.plasticity.step import Step, Tensors
 from cbopt.units.binding import bind, trained
 
 
+class Sleeper(Method):
+    """A method that edits nothing in most steps. Neighbours of this kind share one conditional.
+
+    Attributes:
+        is_entrywise: whether `propose` keeps its state, and moves each entry by a formula of its
+            own. It may then get the tensors in several calls, and is fused with the update.
+    """
+
+    is_entrywise: ClassVar[bool] = False
+
+    def wakes(self, step: Step, state: Any) -> jax.Array:
+        """False if `prepare` and `propose` would change nothing, unless a method inside it does.
+
+        It may be asked before the optimizer has run.
+        """
+        raise NotImplementedError
+
+    def prepare(self, step: Step, state: Any) -> tuple[jax.Array, Any]:
+        """Whether there may be an edit, and the state after the work that needs no new weights."""
+        raise NotImplementedError
+
+
 @dataclasses.dataclass(frozen=True)
 class Writers:
-    """Such methods by their index in the nest, innermost first."""
+    """The stages of a nest, and by their index, innermost first, those that are to write."""
 
+    stages: Sequence[Stage]
     methods: dict[int, Method]
 
     @classmethod
     def among(cls, stages: Sequence[Stage]) -> "Writers":
         inside_out = reversed(list(enumerate(stages)))
-        return cls(
-            {i: x for i, x in inside_out if isinstance(x, Method) and overrides(x, "weights")}
-        )
+        methods = {i: x for i, x in inside_out if isinstance(x, Method) and overrides(x, "propose")}
+        return cls(stages, methods)
 
     @property
-    def sleep(self) -> list[bool]:
-        return [overrides(method, "wakes") for method in self.methods.values()]
+    def sleepers(self) -> dict[int, Sleeper]:
+        return {index: x for index, x in self.methods.items() if isinstance(x, Sleeper)}
 
     def wake(self, step: Step) -> jax.Array:
-        return guards.any_of(x.wakes(step, step.states[i]) for i, x in self.methods.items())
+        states = step.written.states
+        return guards.any_of(x.wakes(step, states[i]) for i, x in self.sleepers.items())
 
     def prepared(self, step: Step) -> tuple[Step, jax.Array]:
-        """After every method's `prepare`, and whether any has weights to change."""
+        """After every sleeper's `prepare`, and whether any may have weights to change."""
         results, flags = step.written.results, []
         step = _with_results(step, {})
-        for index, method in self.methods.items():
-            flag, state = method.prepare(_turn(step, index, method), step.states[index])
+        for index, method in self.sleepers.items():
+            flag, state = method.prepare(self._turn(step, index), step.written.states[index])
             step = _with_state(step, index, state)
             flags.append(flag)
         return _with_results(step, results), guards.any_of(flags)
 
     def written(self, step: Step, is_prepared: bool = False) -> Step:
         """After every method's turn."""
-        for sleep, run in itertools.groupby(
-            self.methods.items(), lambda x: overrides(x[1], "wakes")
-        ):
-            part = Writers(dict(run))
-            step = part._written_if_awake(step, is_prepared) if sleep else part._in_turns(step)
+        for sleep, run in itertools.groupby(self.methods, self.sleepers.__contains__):
+            part = self._only([*run])
+            step = part._written_if_awake(step, is_prepared) if sleep else part._edited(step)
         return step
 
     def tried(self, step: Step, trial: Trial) -> Step:
@@ -65,44 +87,52 @@ class Writers:
             if trial.acting == ("resets" if method.replaces and method.resets else "others"):
                 groups = bind(method.replaces, step.shapes) if method.replaces else {}
                 trial.groups.update(trained(groups, step.grads))
-                step = Writers({index: method})._in_turns(step)
+                step = self._only([index])._woken(step)
         after = step.written.results
         trial.record({path: step.weight(path) for path in after if after[path] is not before[path]})
         return step
 
-    def _in_turns(self, step: Step) -> Step:
-        return self._changed(self.prepared(step)[0])
+    def _only(self, indices: Collection[int]) -> "Writers":
+        return Writers(self.stages, {index: self.methods[index] for index in indices})
 
-    def _changed(self, step: Step) -> Step:
+    def _turn(self, step: Step, index: int) -> Step:
+        """The step as the method at `index` gets it."""
+        findings = nesting.findings(self.stages, step.written.states, index)
+        draft, may_reset = step.written.with_state(index, None), bool(self.methods[index].resets)
+        setting = dataclasses.replace(draft.setting, writer=index, may_reset=may_reset)
+        draft = dataclasses.replace(draft, setting=setting)
+        return dataclasses.replace(step, draft=draft, findings=findings)
+
+    def _woken(self, step: Step) -> Step:
+        return self._edited(self.prepared(step)[0])
+
+    def _edited(self, step: Step, is_fused: bool = False) -> Step:
         for index, method in self.methods.items():
-            step, state = method.weights(_turn(step, index, method), step.states[index])
+            turn = self._turn(step, index)
+            edit, state = method.propose(turn, step.written.states[index])
+            step, state = edits.applied(turn, edit, state, is_fused)
             step = _with_state(step, index, state)
         return step
 
     def _written_if_awake(self, step: Step, is_prepared: bool) -> Step:
         """Tensors that only entrywise methods change stay outside the conditional."""
-        entrywise = Writers({i: x for i, x in self.methods.items() if x.is_entrywise})
-        held = self._held(step)
-        results = step.written.results
+        held, results = self._held(step), step.written.results
         step = _with_results(step, {path: x for path, x in results.items() if path in held})
+
+        def woken(arrays: Any) -> Any:
+            return self._woken(step.with_arrays(arrays)).arrays
+
         if is_prepared:
-            step = self._changed(step)
+            step = self._edited(step)
         else:
-            step = step.with_arrays(
-                guards.when(
-                    self.wake(step),
-                    lambda x: self._in_turns(step.with_arrays(x)).arrays,
-                    step.arrays,
-                )
-            )
+            step = step.with_arrays(guards.when(self.wake(step), woken, step.arrays))
         inside, rest = step.written.results, {p: x for p, x in results.items() if p not in held}
-        step = entrywise._changed(dataclasses.replace(_with_results(step, rest), selects=True))
-        return dataclasses.replace(
-            _with_results(step, inside | step.written.results), selects=False
-        )
+        entrywise = self._only([index for index, x in self.sleepers.items() if x.is_entrywise])
+        step = entrywise._edited(_with_results(step, rest), is_fused=True)
+        return _with_results(step, inside | step.written.results)
 
     def _held(self, step: Step) -> Collection[str]:
-        others = [method for method in self.methods.values() if not method.is_entrywise]
+        others = [method for method in self.sleepers.values() if not method.is_entrywise]
         if not is_large(step) or not all(method.replaces for method in others):
             return step.written.results.keys()
         groups = (group for x in others for group in bind(x.replaces, step.shapes).values())
@@ -116,14 +146,8 @@ def is_large(step: Step) -> bool:
 
 
 def _with_results(step: Step, results: Tensors) -> Step:
-    return step.with_arrays((results, step.states))
+    return step.with_arrays((results, step.written.states))
 
 
 def _with_state(step: Step, index: int, state: object) -> Step:
     return dataclasses.replace(step, draft=step.written.with_state(index, state))
-
-
-def _turn(step: Step, index: int, method: Method) -> Step:
-    draft = step.written.with_state(index, None)
-    setting = dataclasses.replace(draft.setting, writer=index, may_reset=bool(method.resets))
-    return dataclasses.replace(step, draft=dataclasses.replace(draft, setting=setting))

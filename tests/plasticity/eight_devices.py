@@ -221,6 +221,39 @@ def test_data_parallel_replicas_are_named_or_refused(check_vma):
     assert (alive == (np.arange(16) < 8)).all()
 
 
+def test_replicas_accumulate_into_one_state():
+    tx = cbopt.snr(optax.sgd(0.0), UNITS, key=KEY, axis_name="data")
+    tx = cbopt.accumulate(tx, 2)
+
+    @jax.jit
+    @jax.shard_map(mesh=make_mesh((8, 1)), in_specs=(P(), P("data")), out_specs=P())
+    def step(state, h):
+        return cbopt.step(tx, PARAMS, state, PARAMS, activations=dict.fromkeys(UNITS, h))[1]
+
+    state = tx.init(PARAMS)
+    for first in (0, 4):  # Each replica sees another unit fire, in each micro-batch.
+        state = step(state, np.eye(8, 16, first, dtype="f4"))
+    silent_examples = state.inner_state.inner_opt_state.groups["h0"].signals["examples"]
+    assert silent_examples.tolist() == [0] * 12 + [16] * 4
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_chosen_units_are_reset_on_a_mesh_in_an_optimizer_that_has_to_be_tried_out(kind):
+    def update(grads, momentum, params=None):
+        return grads, optax.tree.add_scale(grads, 0.9, momentum)
+
+    tx, dead = optax.GradientTransformation(optax.tree.zeros_like, update), np.arange(16) % 5 == 0
+
+    def reset(params):
+        return cbopt.reset_units(tx, params, params, UNITS, {"h0": dead}, key=KEY)
+
+    mesh = make_mesh((2, 4), kind)
+    with jax.set_mesh(mesh):
+        params, momentum = jax.device_get(jax.jit(reset)(place(PARAMS, mesh, SPLIT_UNITS)))
+    chex.assert_trees_all_close(params, jax.device_get(jax.jit(reset)(PARAMS)[0]), atol=1e-6)
+    np.testing.assert_array_equal(momentum["w0"], PARAMS["w0"] * ~dead)
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_an_adopted_state_is_placed_like_a_new_one(kind):
     tx, mesh = METHODS["default"], make_mesh((2, 4), kind)

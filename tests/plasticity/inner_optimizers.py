@@ -36,6 +36,7 @@ OPTIMIZERS = {
     **dict(_exported(optax)),
     **dict(_exported(optax.contrib)),
     **{f"cbopt.{name}": lambda name=name: getattr(cbopt, name)(LR) for name in _CBOPT.split()},
+    "cbopt.lifelong": cbopt.lifelong,
     "cbopt.sgd, momentum": lambda: cbopt.sgd(LR, 0.9),
     "cbopt.adam, amsgrad": lambda: cbopt.adam(LR, amsgrad=True),
     "cbopt.rmsprop, centered": lambda: cbopt.rmsprop(LR, momentum=0.9, centered=True),

@@ -2,10 +2,22 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import cbopt
 from cbopt.plasticity.need.dead_units import ROUND
 from tests.plasticity.networks import KEY, eager
+
+
+def _trimming(step, phase):
+    phase, due = step.tick(phase, 2)
+    edit = cbopt.extend.Edit(
+        lambda weights: optax.tree.scale(0.5, weights),
+        when=due,
+        afresh=lambda weights: jax.tree.map(lambda x: x > 0.3, weights),
+    )
+    return edit, phase
+
 
 METHODS = {
     "continual_backprop": lambda inner, units: eager(inner, units, replacement_rate=0.25),
@@ -27,7 +39,14 @@ METHODS = {
     "rewind": lambda inner, _: cbopt.rewind(inner),
     "plastic": lambda inner, units: cbopt.plastic(inner, units, key=KEY),
     "consolidate": lambda inner, _: cbopt.consolidate(inner, importance="path"),
+    "average": lambda inner, _: cbopt.average(inner, horizon=4),
     "keep_params": lambda inner, _: cbopt.keep_params(inner),
+    "with_edits": lambda inner, _: cbopt.extend.with_edits(
+        inner, lambda params: jnp.zeros((), jnp.int32), _trimming, resets=True
+    ),
+    "accumulate": lambda inner, units: cbopt.accumulate(
+        cbopt.redo(inner, units, key=KEY, threshold=0.9, replace_every=1), 2
+    ),
 }
 
 

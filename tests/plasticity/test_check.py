@@ -34,10 +34,15 @@ def pull_to_start():
     [
         cbopt.l2_init(cbopt.chain(cbp(), optax.scale(0.5)), strength=1e-3),
         pytest.param(optax.MultiSteps(optax.chain(optax.clip(1.0), cbp()), 3), marks=slow),
-        pytest.param(cbp(optax.adam(optax.linear_schedule(0.0, 1e-3, 5000))), marks=slow),
+        pytest.param(
+            cbp(optax.adam(optax.linear_schedule(0.0, 1e-3, 5000))), marks=pytest.mark.sweep
+        ),
         pytest.param(cbopt.keep_params(optax.apply_if_finite(cbp(), 2)), marks=slow),
-        pytest.param(cbp(optax.sgd(0.1), moments="keep"), marks=slow),
-        *(pytest.param(build(cbp(), UNITS), marks=slow, id=n) for n, build in METHODS.items()),
+        pytest.param(cbp(optax.sgd(0.1), moments="keep"), marks=pytest.mark.sweep),
+        *(
+            pytest.param(build(cbp(), UNITS), marks=pytest.mark.sweep, id=name)
+            for name, build in METHODS.items()
+        ),
         *(
             pytest.param(cbp(OPTIMIZERS[name]()), marks=pytest.mark.sweep, id=name)
             for name in (

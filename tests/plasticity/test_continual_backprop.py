@@ -65,8 +65,8 @@ def test_agrees_with_numpy_at_every_step(utility, track_weights, moments, route)
     np.testing.assert_array_equal(cbopt.report(state)["h1"].age, expected.age[1])
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("route", few(ROUTES))
+@pytest.mark.parametrize("dtype", few([jnp.float32, jnp.bfloat16, jnp.float16], 2))
 @pytest.mark.slow
 def test_outgoing_weights_are_exactly_zero_and_all_else_is_untouched(route, dtype):
     rng, params = np.random.default_rng(0), optax.tree.cast(PARAMS, dtype)
@@ -113,6 +113,7 @@ def test_ties_go_to_the_lower_index_so_centered_recycles_the_first_relu_units():
     assert masks["h0"].sum(0).tolist() == [10] + [0] * 7
 
 
+@pytest.mark.slow
 def test_random_utility_spreads_replacements_evenly():
     tx = eager(optax.sgd(0.01), UNITS, utility="random", replacement_rate=1 / 8, maturity_steps=1)
     counts = train(tx, PARAMS, 800)[2]["h0"].sum(0)
@@ -190,6 +191,7 @@ def test_vmap_over_seeds_and_hyperparameters_equals_separate_runs():
     chex.assert_trees_all_equal(resets(together[1]), jax.tree.map(lambda m: m[:, -1], together[2]))
 
 
+@pytest.mark.slow
 def test_vmap_keeps_the_reset_behind_a_condition_and_nothing_calls_the_host():
     def run(seed):
         return train(eager(optax.sgd(0.01), UNITS, key=jax.random.key(seed)), PARAMS, 3)
@@ -217,6 +219,7 @@ def replace_everything(params, units, **options):
     return first, step(first, state, grads)[0]
 
 
+@pytest.mark.slow
 def test_fresh_weights_have_the_initial_mean_and_variance_and_are_independent():
     scales = np.array([0.1, 2.0])[:, None, None]
     w = jnp.asarray(np.random.default_rng(0).normal(3 * scales, scales, (2, 200, 300)), jnp.float32)

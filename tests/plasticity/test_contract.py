@@ -16,25 +16,30 @@ from tests.plasticity.networks import KEY, mlp
 PARAMS, UNITS = mlp((4, 6, 3))
 HIDDEN = jnp.arange(12.0).reshape(2, 6).at[:, 0].set(0)
 EXTRA = {"activations": {"h0": HIDDEN}}
-QUICK = ("plastic",)
+# These compile no step, so they are cheap enough for every method.
+TRACED = (contract.check_plain_state, contract.check_scan_carry, contract.check_no_rank_promotion)
 # These try the plumbing that all methods share, so one method of each kind will do.
 SHARED = (contract.check_wrappers, contract.check_train_state)
-KINDS = (*QUICK, "continual_backprop", "l2_init", "trac", "keep_params")
+KINDS = ("plastic", "continual_backprop", "l2_init", "trac", "average", "keep_params")
+KINDS += ("with_edits", "accumulate")
 
 
-def methods(names):
-    cases = [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in names]
+def methods(names, slow=()):
+    """`l2_init` is the cheapest, so it always runs. Those that are not `slow` are for a release."""
+    marks = dict.fromkeys(slow, pytest.mark.slow) | {"l2_init": ()}
+    cases = [pytest.param(name, marks=marks.get(name, pytest.mark.sweep)) for name in names]
     return pytest.mark.parametrize("name", cases)
 
 
-each_method, each_kind = methods(METHODS), methods(KINDS)
+every_method = methods(METHODS, slow=METHODS)
+each_method, each_kind = methods(METHODS, slow=["plastic"]), methods(KINDS, slow=["plastic"])
 
 
 def build(name, units=UNITS):
     return acting(name, cbopt.adam(0.01), units)
 
 
-@methods(name for name in METHODS if name != "keep_params")
+@methods((name for name in METHODS if name not in ("average", "keep_params")), slow=["plastic"])
 def test_it_acts_in_the_steps_that_the_contract_takes(name):
     (plain, _), (cured, state) = (
         contract.train(contract.stepper(tx, EXTRA), PARAMS, tx.init(PARAMS))
@@ -46,13 +51,19 @@ def test_it_acts_in_the_steps_that_the_contract_takes(name):
     assert name == "soft" or found.get("h0/replacements", 1) > 0
 
 
+@every_method
+@pytest.mark.parametrize("check", TRACED)
+def test_types_and_shapes(name, check):
+    check(build(name), PARAMS, **EXTRA)
+
+
 @each_method
-@pytest.mark.parametrize("check", [check for check in contract.CHECKS if check not in SHARED])
+@pytest.mark.parametrize("check", [x for x in contract.CHECKS if x not in (*TRACED, *SHARED)])
 def test_contract(name, check):
     check(build(name), PARAMS, **EXTRA)
 
 
-@each_kind
+@methods(KINDS)
 @pytest.mark.parametrize("check", SHARED)
 def test_wrappers_and_trainers(name, check):
     check(build(name), PARAMS, **EXTRA)
@@ -78,7 +89,7 @@ def test_vmap_over_seeds_equals_separate_runs(name):
     contract.assert_close(jax.jit(jax.vmap(run))(stacked), jax.lax.map(run, stacked))
 
 
-@each_kind
+@methods(KINDS)
 def test_nnx(name):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(4, 6, rngs=rngs), nnx.relu, nnx.Linear(6, 3, rngs=rngs))
@@ -86,7 +97,7 @@ def test_nnx(name):
     contract.check_nnx(build(name, units), model, activations=dict.fromkeys(units, HIDDEN))
 
 
-@each_kind
+@methods(KINDS)
 def test_equinox(name):
     model = eqx.nn.MLP(4, 3, 6, 1, key=KEY)
     units = cbopt.find_units(lambda model, x: model(x), model, jnp.ones(4))
@@ -105,7 +116,7 @@ def test_other_leaves_are_left_alone(name):
     assert all(leaf.size for leaf in jax.tree.leaves(state))
 
 
-@each_method
+@every_method
 def test_tree_map_params_gives_shardings_for_the_state(name):
     tx, specs = METHODS[name](cbopt.adam(0.01), UNITS), {path: jax.P(path) for path in PARAMS}
     state = tx.init(PARAMS)

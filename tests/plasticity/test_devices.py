@@ -12,16 +12,19 @@ import pytest
 from tests.plasticity.sharded_training import REPLICATED, make_mesh, method, train_on_mesh
 from tests.processes import ROOT, run_on_devices
 
-QUICK = "data_parallel or not_merged"
-COSTLY = "(split_units_under_jit and Auto) or shapes1 or lambda"
+# One case of each test. The others repeat them for more methods and meshes.
+USUAL = (
+    "(split_units_under_jit and Explicit and default and update) or (under_shard_map and default)"
+    " or data_parallel or not_merged or need or (adopted and Explicit) or (each_device and vmap)"
+    " or shapes0 or shape1"
+)
 
 
 @pytest.mark.parametrize(
     "selection",
     [
-        QUICK,
-        pytest.param(f"not ({QUICK} or {COSTLY})", marks=pytest.mark.slow),
-        pytest.param(COSTLY, marks=pytest.mark.sweep),
+        pytest.param(USUAL, marks=pytest.mark.slow),
+        pytest.param(f"not ({USUAL})", marks=pytest.mark.sweep),
     ],
 )
 def test_eight_devices(selection):

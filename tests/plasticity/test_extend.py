@@ -9,8 +9,9 @@ import optax
 import pytest
 
 import cbopt
-from cbopt.extend import Adjustment, Method, wrap
-from tests.plasticity.networks import KEY, loss, mlp
+from cbopt.extend import Adjustment, Edit, Method, with_edits, wrap
+from cbopt.plasticity.writers import Sleeper
+from tests.plasticity.networks import KEY, ROUTES, loss, mlp, stepper
 
 PARAMS, UNITS = mlp((4, 8, 3))
 X = jnp.linspace(-1, 1, 16).reshape(4, 4)
@@ -28,12 +29,59 @@ class Rare(Method):
     def init(self, params):
         return State(jnp.zeros((), jnp.int32), None)
 
-    def weights(self, step, state):
-        def halve(step, state):
-            return step.move({path: w / 2 for path, w in step.weights.items()}), state
-
+    def propose(self, step, state):
         phase, due = step.tick(state.phase, 10_000)
-        return step.when(due, halve, state._replace(phase=phase))
+        return Edit(halved, when=due), state._replace(phase=phase)
+
+
+def halved(weights):
+    return optax.tree.scale(0.5, weights)
+
+
+def always(edit, inner=SGD, **options):
+    return with_edits(inner, lambda params: (), lambda step, state: (edit, state), **options)
+
+
+def stepped(tx):
+    return cbopt.step(tx, PARAMS, tx.init(PARAMS), PARAMS)[0]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_two_functions_make_a_method_whose_edits_the_moments_follow(route):
+    def propose(step, counts):
+        edit = Edit(
+            halved,
+            when=counts["steps"] == 1,
+            afresh=lambda weights: {"": weights[""] > 2},
+            then=lambda counts: counts | {"edits": counts["edits"] + 1},
+        )
+        return edit, counts | {"steps": counts["steps"] + 1}
+
+    def init(params):
+        return {"steps": jnp.int32(0), "edits": jnp.int32(0)}
+
+    tx, params = with_edits(optax.sgd(1.0, 0.5), init, propose, resets=True), jnp.array([3.0, 9.0])
+    step, run = stepper(tx, route), (params, tx.init(params))
+    for _ in range(3):
+        run = step(*run, jnp.ones(2))
+    assert run[0].tolist() == [3 - 1 - 1.5 - 1.75, (9 - 1 - 1.5) / 2 - 1]
+    assert run[1].own == {"steps": 3, "edits": 1}
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: always({"b0": 0.0}), "must return a cbopt.extend.Edit or None"),
+        (lambda: always(Edit({"c0": 0.0})), "'c0' is not among them.*b0"),
+        (lambda: always(Edit(halved, when=jnp.ones(2, bool))), "one flag"),
+        (lambda: always(Edit(halved, afresh=True)), "resets=True"),
+        (lambda: always(Edit(halved, afresh={"b0": True}), resets=True), "the same tensors"),
+        (lambda: wrap(SGD, type("Old", (Rare,), {"weights": None})()), "Rename it to `propose`"),
+    ],
+)
+def test_bad_edits(build, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda: stepped(build()))
 
 
 def test_check_makes_it_act():
@@ -57,6 +105,7 @@ def test_check_gives_it_the_activations_that_it_asks_for():
     assert seen[0] == ["h0"]
 
 
+@pytest.mark.slow
 def test_check_tries_soft_resets_as_they_are():
     """Their moments stay, so they cannot overshoot as a hard reset's zeros would."""
     tx = cbopt.continual_backprop(optax.adam(1e-3), UNITS, key=KEY, soft=4.0, moments="zero")
@@ -81,17 +130,14 @@ def test_init_refuses_an_optimizer_that_cannot_follow_what_it_changes():
 
 def test_resets_must_be_declared():
     class Silent(Rare):
-        def weights(self, step, state):
-            return step.reset({"b0": (True, 0.0)}), state
+        def propose(self, step, state):
+            return Edit({"b0": 0.0}, afresh=True), state
 
     class Declared(Silent):
         resets = "entries"
 
     class Vague(Silent):
         resets = True
-
-    def stepped(tx):
-        return cbopt.step(tx, PARAMS, tx.init(PARAMS), PARAMS)[0]
 
     assert not stepped(wrap(SGD, Declared()))["b0"].any()
     with pytest.raises(ValueError, match='set resets = "units"'):
@@ -122,9 +168,9 @@ def test_it_may_adjust_gradients():
 
 def test_it_may_take_the_blocks_of_shard_map():
     class Centre(Rare):
-        def weights(self, step, state):
+        def propose(self, step, state):
             total = step.shards["w"].whole_sum(step.weight("w"), ())
-            return step.move({"w": step.weight("w") - total / step.shapes["w"].size}), state
+            return Edit({"w": step.weight("w") - total / step.shapes["w"].size}), state
 
     class OnBlocks(Centre):
         takes_blocks = True
@@ -142,18 +188,18 @@ def test_it_may_take_the_blocks_of_shard_map():
 
 
 def test_methods_that_sleep_share_one_conditional():
-    class Sleepy(Rare):
+    class Sleepy(Rare, Sleeper):
         def gradient(self, step, state):
             return {}, state._replace(phase=step.tick(state.phase, 2)[0])
 
         def wakes(self, step, state):
             return state.phase == 0
 
-        def weights(self, step, state):
-            def halve(step, state):
-                return step.move({"": step.weight("") / 2}), state
+        def prepare(self, step, state):
+            return self.wakes(step, state), state
 
-            return step.when(self.wakes(step, state), halve, state)
+        def propose(self, step, state):
+            return Edit(halved, when=self.wakes(step, state)), state
 
     tx = wrap(wrap(SGD, Sleepy()), Sleepy())
     run = jnp.array([8.0]), tx.init(jnp.zeros(1))

@@ -9,13 +9,12 @@ import pytest
 from scipy import special
 
 import cbopt
+from tests.marks import few
 from tests.plasticity.networks import KEY, eager, loss, mlp, noise_like, resets, stepper
 
 PARAMS, UNITS = mlp((4, 6, 3))
 FRESH = noise_like(PARAMS, np.random.default_rng(1), 0.3)
-pytestmark = pytest.mark.parametrize(
-    "route", ["update", pytest.param("step", marks=pytest.mark.slow)]
-)
+pytestmark = pytest.mark.parametrize("route", few(["update", "step"]))
 
 
 def wide(tree):

@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import cbopt
+from tests.marks import few
 from tests.plasticity.networks import KEY, eager, mlp, noise_like, stepper
 from tests.plasticity.test_mending import (
     PARAMS,
@@ -57,7 +58,7 @@ DISGUISES = {
 }
 
 
-@pytest.mark.parametrize("name", DISGUISES)
+@pytest.mark.parametrize("name", few(DISGUISES))
 def test_adam_in_disguise_is_mended_as_adam(name):
     pack, unpack = DISGUISES[name]
     plain, mended, _ = before_and_after(disguised_adam(pack, unpack))
@@ -96,6 +97,7 @@ def codes(tree):
     return jax.tree.map(lambda x: jnp.round(127 * x / jnp.abs(x).max()).astype(jnp.int8), tree)
 
 
+@pytest.mark.slow
 def test_an_int8_moment_is_cleared():
     inner = keeping(lambda p: optax.tree.zeros_like(p, jnp.int8), lambda _, g: codes(g))
     plain, mended, _ = before_and_after(inner)
@@ -152,6 +154,7 @@ def test_an_unknown_copy_of_the_weights_follows_resets_and_moves():
         cbopt.shrink_and_perturb(constant, key=KEY, shrink=0.5, noise_std=0.1).init(PARAMS)
 
 
+@pytest.mark.slow
 def test_a_leaf_in_no_group_does_not_block_the_rest():
     params = PARAMS | {"z": jnp.ones(3, jnp.complex64)}
     inner = optax.contrib.split_real_and_imaginary(cbopt.adam(0.01))

@@ -11,15 +11,13 @@ import optax
 import pytest
 
 import cbopt
+from tests.marks import chosen, few
 from tests.plasticity.inner_optimizers import LR, OPTIMIZERS, REFUSED
 from tests.plasticity.networks import ROUTES, eager, mlp, noise_like, resets, stepper
 
 PARAMS, UNITS = mlp((4, 6, 5))
 UNIT = 2
 SILENT = {"h0": jnp.ones((1, 6)).at[0, UNIT].set(0)}
-QUICK = re.compile(
-    r"cbopt\.(adam, amsgrad|adafactor|lbfgs)|optax\.(chain|partition|contrib\.schedule_free)"
-)
 
 
 def resetting_at(step, inner, units=UNITS, size=6, **options):
@@ -41,20 +39,20 @@ def without_unit(grads):
     }
 
 
-def later(name):
-    return pytest.mark.sweep if "contrib" in name else pytest.mark.slow
-
-
 each_optimizer = pytest.mark.parametrize(
     "name",
-    [
-        name if QUICK.fullmatch(name) else pytest.param(name, marks=later(name))
-        for name in OPTIMIZERS
-        if name not in REFUSED
-    ],
+    chosen(
+        (name for name in OPTIMIZERS if name not in REFUSED),
+        "cbopt.adam, amsgrad",
+        "cbopt.adafactor",
+        "cbopt.lbfgs",
+        "optax.partition",
+        "optax.contrib.schedule_free",
+    ),
 )
 
 
+@pytest.mark.slow
 @each_optimizer
 def test_the_old_unit_does_not_move_the_new_one(name):
     """After the reset the unit gets no gradient, so only stale state could move it."""
@@ -100,6 +98,7 @@ def test_state_that_cannot_be_mended_is_refused_with_a_remedy(name):
         eager(OPTIMIZERS[name](), UNITS).init(PARAMS)
 
 
+@pytest.mark.slow
 @each_optimizer
 def test_a_new_unit_steps_like_its_peers(name):
     """The old unit is dead, so a second moment that is kept, or cleared, gives far larger steps."""
@@ -189,42 +188,46 @@ def made_typical(x, axis):
 
 @pytest.mark.parametrize(
     ("name", "own", "shared"),
-    [
-        (
-            "optax.amsgrad",
-            lambda s: [(s[0].nu_max["w0"], 1), (s[0].nu["w1"], 0)],
-            lambda s: s[0].nu["b1"],
-        ),
-        (
-            "cbopt.adam, amsgrad",
-            lambda s: [(s.nu_max["w1"], 0), (s.nu["b0"], 0)],
-            lambda s: s.count,
-        ),
-        (
-            "optax.adagrad",
-            lambda s: [(s[0].sum_of_squares["w0"], 1)],
-            lambda s: s[0].sum_of_squares["b1"],
-        ),
-        ("cbopt.adagrad", lambda s: [(s.sum_of_squares["w0"], 1)], lambda s: s.count),
-        ("cbopt.rmsprop", lambda s: [(s.nu["w0"], 1)], lambda s: s.count),
-        ("cbopt.lamb", lambda s: [(s.nu["w0"], 1)], lambda s: s.count),
-        ("cbopt.adan", lambda s: [(s.nu["w0"], 1)], lambda s: s.count),
-        (
-            "optax.sm3",
-            lambda s: [(s[0].mu["w0"][1], 0), (s[0].mu["w1"][0], 0)],
-            lambda s: s[0].mu["w0"][0],
-        ),
-        (
-            "optax.adafactor, factored",
-            lambda s: [(s[0].v_col["w0"], 0), (s[0].v_col["w1"], 0), (s[0].v["b0"], 0)],
-            lambda s: s[0].v_row,
-        ),
-        (
-            "cbopt.adafactor",
-            lambda s: [(s.nu_col["w0"], 1), (s.nu_row["w1"], 0), (s.nu["b0"], 0)],
-            lambda s: (s.nu_row["w0"], s.nu_col["w1"]),
-        ),
-    ],
+    few(
+        [
+            (
+                "optax.amsgrad",
+                lambda s: [(s[0].nu_max["w0"], 1), (s[0].nu["w1"], 0)],
+                lambda s: s[0].nu["b1"],
+            ),
+            (
+                "cbopt.adam, amsgrad",
+                lambda s: [(s.nu_max["w1"], 0), (s.nu["b0"], 0)],
+                lambda s: s.count,
+            ),
+            (
+                "optax.adagrad",
+                lambda s: [(s[0].sum_of_squares["w0"], 1)],
+                lambda s: s[0].sum_of_squares["b1"],
+            ),
+            ("cbopt.adagrad", lambda s: [(s.sum_of_squares["w0"], 1)], lambda s: s.count),
+            ("cbopt.rmsprop", lambda s: [(s.nu["w0"], 1)], lambda s: s.count),
+            ("cbopt.lamb", lambda s: [(s.nu["w0"], 1)], lambda s: s.count),
+            ("cbopt.adan", lambda s: [(s.nu["w0"], 1)], lambda s: s.count),
+            (
+                "optax.sm3",
+                lambda s: [(s[0].mu["w0"][1], 0), (s[0].mu["w1"][0], 0)],
+                lambda s: s[0].mu["w0"][0],
+            ),
+            (
+                "optax.adafactor, factored",
+                lambda s: [(s[0].v_col["w0"], 0), (s[0].v_col["w1"], 0), (s[0].v["b0"], 0)],
+                lambda s: s[0].v_row,
+            ),
+            (
+                "cbopt.adafactor",
+                lambda s: [(s.nu_col["w0"], 1), (s.nu_row["w1"], 0), (s.nu["b0"], 0)],
+                lambda s: (s.nu_row["w0"], s.nu_col["w1"]),
+            ),
+        ],
+        2,
+        pytest.mark.slow,
+    ),
 )
 def test_second_moments_become_typical(name, own, shared):
     plain, mended, _ = before_and_after(OPTIMIZERS[name]())

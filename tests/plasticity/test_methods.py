@@ -9,26 +9,30 @@ import pytest
 from scipy import stats
 
 import cbopt
+from tests.marks import few
 from tests.plasticity import reference
 from tests.plasticity.networks import KEY, ROUTES, mlp, noise_like, resets, stepper
 
 PARAMS, UNITS = mlp()
-pytestmark = pytest.mark.parametrize("route", ROUTES)
+pytestmark = pytest.mark.parametrize("route", few(ROUTES))
 
 
-@pytest.mark.parametrize("utility", ["activation", "gradient"])
-def test_redo_resets_units_below_a_share_of_the_mean_score(route, utility):
+@pytest.mark.parametrize(("utility", "decay"), [("activation", None), ("gradient", 0.0)])
+def test_redo_resets_units_below_a_share_of_the_mean_score(route, utility, decay):
     rng, params = np.random.default_rng(0), PARAMS
-    options = {"threshold": 0.4, "replace_every": 3, "utility": utility, "fresh": PARAMS}
-    tx = cbopt.redo(optax.sgd(0.1), UNITS, key=KEY, **options)
-    step, state = stepper(tx, route), tx.init(params)
+    options = {"threshold": 0.6, "replace_every": 3, "utility": utility, "fresh": PARAMS}
+    tx = cbopt.redo(optax.sgd(0.1), UNITS, key=KEY, utility_decay=decay, **options)
+    step, state, seen = stepper(tx, route), tx.init(params), {name: [] for name in UNITS}
     for count in range(1, 10):
         grads = {k: g * rng.uniform(size=g.shape[-1]) for k, g in noise_like(params, rng).items()}
         hidden = {name: rng.normal(size=(64, 8)) * rng.uniform(size=8) for name in UNITS}
         chosen = {}
         for name, h in hidden.items():
-            score = np.abs(h if utility == "activation" else grads[f"w{name[1]}"]).mean(0)
-            chosen[name] = (score / (score.mean() + 1e-9) <= 0.4) & (count % 3 == 0)
+            seen[name].append(
+                np.abs(h if utility == "activation" else grads[f"w{name[1]}"]).mean(0)
+            )
+            score = np.mean(seen[name][-3 if decay is None else -1 :], 0)
+            chosen[name] = (score / (score.mean() + 1e-9) <= 0.6) & (count % 3 == 0)
         drawn, zeroed = reference.reset_entries(UNITS, params, chosen)
         expected = {
             k: np.where(drawn[k], PARAMS[k], params[k] - 0.1 * grads[k]) * ~zeroed[k]
@@ -79,7 +83,11 @@ def test_l2_init_equals_training_on_the_penalised_loss(route):
 
 @pytest.mark.parametrize(
     "options",
-    [{"threshold": 0.2}, {"threshold": 0.2, "utility": "magnitude"}, {"fraction": 0.25}],
+    few(
+        [{"threshold": 0.2}, {"threshold": 0.2, "utility": "magnitude"}, {"fraction": 0.25}],
+        1,
+        pytest.mark.slow,
+    ),
 )
 def test_selective_reinit_redraws_the_least_useful_weights(route, options):
     rng = np.random.default_rng(0)

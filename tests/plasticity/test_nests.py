@@ -46,7 +46,7 @@ def nest(names, optimizer):
     return optimizer
 
 
-@pytest.mark.parametrize("seed", few(range(14), 3))
+@pytest.mark.parametrize("seed", few(range(14)))
 def test_random_nests_agree_with_numpy(seed):
     rng = np.random.default_rng(seed)
     names = rng.permutation(list(WRAPPERS))[: rng.integers(2, 7) if seed else None].tolist()
@@ -69,6 +69,7 @@ def test_random_nests_agree_with_numpy(seed):
                 assert group.replacements == expected.replacements[layer]
 
 
+@pytest.mark.slow
 def test_methods_with_different_units_share_the_activations_and_the_report():
     inner = cbopt.redo(optax.sgd(0.1), {"h1": UNITS["h1"]}, key=KEY, replace_every=1)
     tx = eager(inner, {"h0": UNITS["h0"]}, replacement_rate=1 / 8, maturity_steps=1)
@@ -93,7 +94,7 @@ def test_repeat_reset_copies_the_layers_that_were_reset():
 CLIP = optax.clip_by_global_norm(0.1)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", few(ROUTES))
 @pytest.mark.parametrize(
     "members",
     [
@@ -120,7 +121,7 @@ def test_chain_keeps_the_tuned_route():
     assert ("cbopt_step" in str(program)) == cbopt.cpu_kernels()
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", few(ROUTES))
 @pytest.mark.slow
 def test_members_around_a_reset_act_as_if_they_were_its_inner_optimizer(route):
     front, middle, back = optax.scale_by_adam(), optax.scale(-0.01), optax.ema(0.5)
@@ -154,7 +155,24 @@ def test_a_reset_that_the_nest_must_see_and_cannot_is_refused(tx, message):
         jax.eval_shape(tx.init, PARAMS)
 
 
-@pytest.mark.parametrize("name", ["clip_weights", "selective_reinit"])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        WRAPPERS["l2_init"](cbopt.chain(CLIP, CBP)),
+        cbopt.accumulate(WRAPPERS["l2_init"](CBP), 2),
+        eager(optax.chain(CLIP, WRAPPERS["l2_init"](optax.sgd(0.1))), UNITS),
+        optax.chain(CLIP, cbopt.chain(CBP, optax.scale(0.5))),
+    ],
+    ids=["cbopt.chain", "around both", "swapped", "moved outside"],
+)
+def test_what_those_refusals_advise_is_accepted(tx):
+    def stepped():
+        return cbopt.step(tx, PARAMS, tx.init(PARAMS), PARAMS, activations=HIDDEN)[0]
+
+    chex.assert_trees_all_equal_shapes(jax.eval_shape(stepped), PARAMS)
+
+
+@pytest.mark.parametrize("name", few(["selective_reinit", "clip_weights"]))
 @pytest.mark.slow
 def test_a_hidden_method_that_concerns_no_other_gets_its_activations(name):
     hidden = train(WRAPPERS[name](HIDDEN_CBP), START, 6)
@@ -180,8 +198,8 @@ COPY_KEEPERS = {
 }
 
 
-@pytest.mark.parametrize("name", COPY_KEEPERS)
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", few(COPY_KEEPERS))
+@pytest.mark.parametrize("route", few(ROUTES))
 @pytest.mark.slow
 def test_a_copy_of_the_weights_does_not_undo_a_move(name, route):
     """On a linear loss, the halving at step 4 shifts all later weights by the same amount."""

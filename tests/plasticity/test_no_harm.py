@@ -19,6 +19,7 @@ def draw(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=(SEEDS, *shape)).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_what_the_optimizer_does_not_train_stays_as_it_is():
     sizes = {"embed": (9, 4), "trunk": (4, 8), "still": (8, 8), "body": (8, 8)}
     sizes |= {f"{task}_{n}": s for task in "abc" for n, s in {"in": (8, 6), "head": (6, 1)}.items()}
@@ -94,6 +95,7 @@ def first(count, value):
     return np.where(np.arange(16) < count, value, 0)
 
 
+@pytest.mark.slow
 def test_dead_units_go_only_where_many_have_died_and_the_layer_trains():
     def replaced(dead, rate):
         return train(bias=first(dead, -99), rate=rate)[1]["plastic/replacements"][:, -1].tolist()
@@ -103,6 +105,7 @@ def test_dead_units_go_only_where_many_have_died_and_the_layer_trains():
     assert replaced(10, 1e-3) == replaced(14, 0.0) == [0] * SEEDS
 
 
+@pytest.mark.slow
 def test_no_round_makes_a_working_network_worse():
     (cured, said), (plain, _) = (train(bias=first(13, -99), active=x) for x in (True, TIME < 99))
     assert (said["plastic/replacements"][:, 99] == 2).all()
@@ -136,6 +139,7 @@ def test_neither_a_wild_batch_nor_the_scale_of_the_loss_has_a_lasting_effect(eve
     assert pulled < 0.2 * needed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("odd", [np.nan, np.inf])
 def test_a_batch_that_is_not_finite_spoils_no_record(odd):
     params, units = mlp((3, 6, 2))

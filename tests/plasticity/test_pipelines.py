@@ -22,22 +22,13 @@ HIDDEN = dict.fromkeys(UNITS, jnp.ones((2, 8)).at[:, 3].set(0))
 AT_ONCE = {"replacement_rate": 1 / 8, "maturity_steps": 1}
 
 
+@pytest.mark.sweep
 def test_after_clipping_in_a_chain_equals_clipping_inside():
     clip = optax.clip_by_global_norm(0.1)
     outside = train(optax.chain(clip, eager(cbopt.adam(0.01), UNITS)), PARAMS, 10)
     inside = train(eager(cbopt.adam(0.01, clip=clip), UNITS), PARAMS, 10)
     chex.assert_trees_all_close(outside[::2], inside[::2], atol=1e-6)
     assert outside[2]["h0"].any()
-
-
-def test_statistics_dropped_by_a_chain_are_an_error_whose_remedy_works():
-    accumulating = optax.MultiSteps(eager(optax.sgd(0.1), UNITS), 1)
-    tx = optax.chain(optax.identity(), accumulating)
-    with pytest.raises(ValueError, match=r"ExtraArgs\(ms.init, ms.update\)"):
-        stepper(tx)(PARAMS, tx.init(PARAMS), PARAMS, activations=HIDDEN)
-    tx = optax.chain(optax.GradientTransformationExtraArgs(accumulating.init, accumulating.update))
-    _, state = stepper(tx)(PARAMS, tx.init(PARAMS), PARAMS, activations=HIDDEN)
-    np.testing.assert_array_equal(cbopt.report(state)["h0"].age, 1)
 
 
 def test_apply_if_finite_skips_the_whole_step():
@@ -49,6 +40,7 @@ def test_apply_if_finite_skips_the_whole_step():
     chex.assert_trees_all_equal((params, state.inner_state), (PARAMS, start.inner_state))
 
 
+@pytest.mark.slow
 def test_a_run_in_progress_keeps_its_moments():
     adam, rng = cbopt.adam(0.01), np.random.default_rng(0)
     params, state = stepper(adam)(PARAMS, adam.init(PARAMS), noise_like(PARAMS, rng))
@@ -81,6 +73,7 @@ def test_another_optimizers_checkpoint_is_refused(saved, target, message, tmp_pa
             checkpointer.restore(tmp_path / "state", target.init(PARAMS))
 
 
+@pytest.mark.slow
 def test_paths_with_dots_stay_apart_in_a_checkpoint():
     params = {"a.b": jnp.ones((2, 3)), "c": jnp.ones((3, 1)), "a": {"d": jnp.full(3, 2.0)}}
     units = {"h": Units([Axis("a.b", 1)], [Axis("c", 0)], [Axis("a/d", 0)])}
@@ -111,6 +104,7 @@ def test_repeat_reset_copies_the_replaced_entries_and_no_others():
         cbopt.repeat_reset({"w0": jnp.ones(2)}, params, state, UNITS)
 
 
+@pytest.mark.slow
 def test_train_state_and_batch_statistics():
     model = nn.Sequential(
         [nn.Dense(8), nn.BatchNorm(use_running_average=True), nn.relu, nn.Dense(2)]
@@ -138,6 +132,19 @@ def test_train_state_and_batch_statistics():
     assert stats["layers_1"]["var"].tolist() == [6, 6, 6, 1, 6, 6, 6, 6]
 
 
+def test_train_state_passes_on_the_keywords_that_are_no_fields():
+    tx, params = cbopt.consolidate(optax.sgd(0.1)), {"w": jnp.ones(4)}
+
+    @jax.jit
+    def step(state, task):
+        return state.apply_gradients(grads=params, task=task, step=jnp.int32(7))
+
+    state = cbopt.linen.TrainState.create(apply_fn=None, params=params, tx=tx)
+    state = step(step(state.replace(step=jnp.int32(0)), 0), 1)
+    assert (state.opt_state.ended, state.step) == (1, 7)
+
+
+@pytest.mark.slow
 def test_nnx_optimizer_and_batch_statistics():
     rngs = nnx.Rngs(0)
     norm = nnx.BatchNorm(8, use_running_average=True, rngs=rngs)

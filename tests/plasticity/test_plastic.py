@@ -89,6 +89,7 @@ def test_rewind_follows_its_rule(route):
     np.testing.assert_allclose(said["plastic/pull"].sum(), said["plastic/total_pull"][-1], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_swing_the_other_way_raises_the_bar_for_a_while():
     """A critic's slope swings both ways, as its targets rise and fall."""
 
@@ -133,6 +134,7 @@ def collapsed():
     return units, (grads, {p: x + 3 for p, x in params.items()}, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", few([2.0**-70, 2.0**70], 1))
 def test_the_scale_of_the_loss_does_not_matter(scale):
     units, (grads, *weights) = collapsed()
@@ -160,7 +162,8 @@ def two_seeds(route, most_entries):
         return jax.vmap(lambda own: trajectory(tx, own, params, start, route))(both)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
+@pytest.mark.parametrize("route", few(ROUTES))
 def test_large_tensors_take_a_cheaper_way_to_the_same_result(route):
     _, said = expected = two_seeds("step", stacking.MOST_ENTRIES)
     chex.assert_trees_all_close(two_seeds(route, 0), expected, atol=1e-5)
@@ -190,6 +193,14 @@ def test_a_schedule_turns_it_on():
     assert said["plastic/active"].tolist() == [0] * 105 + [1] * 95
 
 
+def test_switched_on_after_a_change_it_repeats_no_pull_that_it_never_made():
+    grads = stream()
+    grads["head"][150:] /= 30
+    _, said = trajectory(cbopt.rewind(optax.sgd(0.02), active=lambda count: count >= 130), grads)
+    assert said["plastic/pull"][:130].sum() > 0.3 and not said["plastic/pull"][130:].any()
+
+
+@pytest.mark.slow
 def test_a_mask_spares_tensors_and_their_units():
     units, run = collapsed()
     tx = cbopt.plastic(optax.sgd(0.01), units, key=KEY, mask=lambda p: {k: k != "b0" for k in p})
@@ -242,12 +253,14 @@ def test_units_show_the_output_layer_where_the_tree_does_not():
     assert output_paths(params, [found]) == output_paths(params, [None, dict(found)]) == {"b"}
 
 
+@pytest.mark.slow
 def test_a_scalar_beside_the_network_is_trained_too():
     tx = cbopt.plastic(optax.sgd(0.5), mlp()[1], key=KEY)
     params = {"log_temperature": jnp.float32(1)}
     assert cbopt.step(tx, params, tx.init(params), params)[0] == {"log_temperature": 0.5}
 
 
+@pytest.mark.slow
 def test_each_seed_under_vmap_acts_on_its_own_evidence():
     tx = cbopt.rewind(optax.sgd(0.02))
     streams = stream(), jax.tree.map(lambda x: x[::-1], stream())
@@ -273,7 +286,7 @@ def test_bad_arguments(build, message):
         build(optax.sgd(0.1))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_plastic_keeps_fitting_random_labels(tmp_path):
     rng = np.random.default_rng(0)
     np.savez(tmp_path / "d.npz", x_train=rng.random((999, 8, 8)), y_train=np.arange(999) % 10)

@@ -37,7 +37,7 @@ def test_a_learning_rate_in_the_loop_is_noticed_before_any_reset_is_due():
     state, flags = trained(tx, -3e-3)
     assert flags.tolist() == [0] * 5 + [1] * (STEPS - 5)
     for read in (cbopt.report, lambda state: cbopt.diagnostics.summary(state=state)):
-        with pytest.raises(ValueError, match=REMEDY):
+        with pytest.warns(UserWarning, match=REMEDY):
             read(state)
 
 
@@ -51,10 +51,10 @@ def test_each_run_is_judged_for_as_long_as_it_is_rescaled():
 
 
 @pytest.mark.slow
-def test_outside_jit_the_update_raises():
+def test_outside_jit_the_update_warns():
     tx = cbopt.rewind(optax.identity())
     params, state = PARAMS, tx.init(PARAMS)
-    with jax.disable_jit(), pytest.raises(ValueError, match=REMEDY):
+    with jax.disable_jit(), pytest.warns(UserWarning, match=REMEDY):
         for index in range(6):
             updates, state = tx.update({p: x[index] for p, x in GRADS.items()}, state, params)
             params = optax.apply_updates(params, optax.tree.scale(-0.1, updates))

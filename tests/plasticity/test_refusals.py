@@ -50,6 +50,7 @@ def test_at_construction(options, message):
         (lambda: eager(SGD, UNITS, fresh={"w0": PARAMS["w0"]}), "fresh needs an array.*'b0'"),
         (lambda: eager(SGD, UNITS, utility=lambda mean: mean.sum()), "one value for each unit"),
         (lambda: optax.masked(eager(SGD, UNITS), {k: k != "w1" for k in PARAMS}), "masked"),
+        (lambda: cbopt.plastic(SGD, UNITS), "needs a key"),
         (lambda: cbopt.redo(SGD, UNITS, key=KEY, threshold=1.0), "threshold must be"),
         (lambda: cbopt.l2_init(SGD, strength=-1), "strength must be"),
         (lambda: cbopt.l2_init(SGD, strength=1, mask={"w0": True}), "mask has no entry"),

@@ -9,6 +9,7 @@ import pytest
 
 import cbopt
 from cbopt import Axis, Units
+from tests.marks import few
 from tests.plasticity.networks import KEY, ROUTES, eager, mlp, noise_like, resets, stepper
 
 PARAMS, UNITS = mlp((4, 16, 1))
@@ -28,6 +29,7 @@ def scanned(tx, params, inputs, state=None):
     return jax.lax.scan(step, (params, tx.init(params) if state is None else state), inputs)[0]
 
 
+@pytest.mark.slow
 def test_continual_backprop_replaces_a_saturated_unit_before_a_healthy_one():
     h = np.tanh(np.random.default_rng(0).normal(size=(32, 16)) + 20 * (np.arange(16) == 9))
     tx = cbopt.continual_backprop(STILL, UNITS, key=KEY, replacement_rate=1 / 16, maturity_steps=1)
@@ -35,6 +37,7 @@ def test_continual_backprop_replaces_a_saturated_unit_before_a_healthy_one():
     assert replaced(state) == [9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "weakest", "expected"),
     [(0.25, 0.5, []), (0.25, 0.01, [2]), ({"head": 0.25}, 0.5, [2])],
@@ -64,6 +67,7 @@ def test_a_few_live_units_still_set_the_standard():
     assert replaced(state) == [*range(2, 16)]
 
 
+@pytest.mark.slow
 def test_one_tiny_outgoing_weight_condemns_no_other_unit():
     params = PARAMS | {"w1": jnp.ones((16, 1)).at[0].set(1e-7)}
     grads = ONES | {"w0": ONES["w0"].at[:, 5].set(0)}
@@ -71,7 +75,7 @@ def test_one_tiny_outgoing_weight_condemns_no_other_unit():
     assert replaced(stepper(tx)(params, tx.init(params), grads)[1]) == [5]
 
 
-@pytest.mark.parametrize("decay", [0.0, 0.9])
+@pytest.mark.parametrize("decay", few([0.0, 0.9]))
 @pytest.mark.parametrize(("lasts", "expected"), [(1, [15]), (60, [*range(8, 16)])])
 def test_a_wild_batch_condemns_no_unit_but_a_lasting_change_does(decay, lasts, expected):
     h = np.ones((4 + lasts, 1, 16), "f4") * (np.arange(16) < 15)
@@ -81,6 +85,7 @@ def test_a_wild_batch_condemns_no_unit_but_a_lasting_change_does(decay, lasts, e
     assert replaced(scanned(tx, PARAMS, (grads, {"h0": h}))[1]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "expected"), [(0.0, []), (1e-14, [5])])
 def test_redo_by_gradient_spares_an_idle_group_whatever_the_scale_of_the_loss(scale, expected):
     tx = cbopt.redo(STILL, UNITS, key=KEY, replace_every=1, utility="gradient")
@@ -96,8 +101,8 @@ def test_one_odd_unit_does_not_deepen_the_soft_resets_of_the_others():
     np.testing.assert_allclose(new["w1"][1:8], PARAMS["w1"][1:8] * 15 / 16, rtol=1e-5)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("options", [{}, {"soft": 4.0}])
+@pytest.mark.parametrize("route", few(ROUTES))
+@pytest.mark.parametrize("options", few([{}, {"soft": 4.0}]))
 def test_a_group_without_a_gradient_sits_the_step_out(route, options):
     params, units = mlp((4, 8, 8, 1))
     tx = eager(cbopt.adam(0.01), units, replacement_rate=0.5, maturity_steps=1, **options)
@@ -118,6 +123,7 @@ def test_a_group_without_a_gradient_sits_the_step_out(route, options):
     assert (jnp.abs(new["w2"]) < 0.6 * jnp.abs(params["w2"]) + 0.02).sum() >= 3
 
 
+@pytest.mark.slow
 def test_fresh_weights_are_not_as_large_as_trained_ones():
     params, units = mlp((2000, 16, 1))
     rng = np.random.default_rng(0)
@@ -131,6 +137,7 @@ def test_fresh_weights_are_not_as_large_as_trained_ones():
         assert (new["b0"] == 0).all() == is_zero
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -149,6 +156,7 @@ def test_a_trained_layer_is_redrawn_small_and_an_embedding_as_it_was(tx):
     assert new["embedding"].std() == pytest.approx(1, rel=0.05)
 
 
+@pytest.mark.slow
 def test_selective_reinit_keeps_rows_that_are_looked_up_rarely_or_never():
     table = noise_like(np.zeros((12, 8), "f4"), np.random.default_rng(0))
     grads = np.zeros((6, 12, 8), "f4")
@@ -159,8 +167,8 @@ def test_selective_reinit_keeps_rows_that_are_looked_up_rarely_or_never():
         assert np.flatnonzero((new == table).all(1)).tolist() == kept
 
 
-@pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.T])
-@pytest.mark.parametrize("options", [{"threshold": 1e-5}, {"fraction": 1 / 16}])
+@pytest.mark.parametrize("layout", few([lambda x: x, lambda x: x.T]))
+@pytest.mark.parametrize("options", few([{"threshold": 1e-5}, {"fraction": 1 / 16}]))
 def test_selective_reinit_redraws_a_dead_unit_but_no_idle_input_or_head(layout, options):
     params = PARAMS | {"b0": jnp.linspace(1, 2, 16), "idle": PARAMS["w1"]}
     alive = jnp.arange(16.0) != 5
@@ -182,6 +190,7 @@ def test_one_odd_weight_does_not_get_the_others_redrawn(utility):
     assert np.argwhere(new != weights).tolist() == [[3, 3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch", "first", "later"), [(1, 20_206, 101), (64, 316, 7)])
 def test_snr_waits_for_enough_examples(batch, first, later):
     """Unit 0 never fires: 8,000 × ln(1 / 0.08) examples. Unit 1 fires once, in the second step."""

@@ -9,6 +9,7 @@ import pytest
 
 import cbopt
 from cbopt import Axis, Units
+from tests.marks import few
 from tests.plasticity.methods import METHODS
 from tests.plasticity.networks import KEY, ROUTES, eager, mlp, resets, stepper, train
 from tests.plasticity.test_mending import PARAMS, SILENT, UNIT, UNITS, resetting_at
@@ -43,6 +44,7 @@ def test_the_other_methods_leave_a_frozen_tensor_alone(name):
     np.testing.assert_array_equal(new["w1"], params["w1"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [{}, {"fresh": optax.tree.zeros_like(PARAMS)}])
 def test_incoming_weights_and_scales_that_began_at_zero_take_the_usual_start(source):
     params = {"w": jnp.zeros((400, 6)), "bias": jnp.zeros(6), "g": jnp.zeros(6), "out": jnp.ones(6)}
@@ -54,7 +56,7 @@ def test_incoming_weights_and_scales_that_began_at_zero_take_the_usual_start(sou
     assert (new["g"][UNIT], new["bias"][UNIT], new["out"][UNIT]) == (1, 0, 0)
 
 
-@pytest.mark.parametrize("spike", [1e20, 1e12])
+@pytest.mark.parametrize("spike", few([1e20, 1e12]))
 @pytest.mark.parametrize("adam", [cbopt.adam, optax.adam])
 def test_a_spike_in_one_second_moment_does_not_reach_a_new_unit(adam, spike):
     tx, grads = resetting_at(1, adam(0.01)), optax.tree.ones_like(PARAMS)
@@ -126,6 +128,7 @@ def test_a_line_search_forgets_its_loss_when_the_weights_move():
     assert optax.value_and_grad_from_state(loss)(x, state=state)[0] == loss(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_conventions(name):
     """optax's keywords, and strict dtype promotion in mixed precision."""
@@ -164,6 +167,7 @@ def test_other_large_integers_are_numbers():
     chex.assert_trees_all_equal(train(tx, PARAMS, 2)[0], PARAMS)
 
 
+@pytest.mark.slow
 def test_heads_take_turns_across_layers_and_copies():
     params = {f"{name}{i}": jnp.ones((2, 4, 3)) for name in ("in", "out") for i in range(3)}
     units = {
@@ -191,6 +195,7 @@ def test_rates_by_kind_and_by_pattern():
         eager(ADAM, units, replacement_rate={"*": 0.1, "g*": 0.2})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_tree", [False, True])
 def test_fresh_weights_take_their_scale_from_elsewhere(as_tree):
     params, units = mlp((2000, 6, 5))

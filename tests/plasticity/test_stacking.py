@@ -12,6 +12,7 @@ import cbopt
 from cbopt import Axis, Units
 from cbopt.plasticity import stacking
 from tests.contract import ROUTES, assert_close, random_like, stepper
+from tests.marks import few
 from tests.plasticity.networks import KEY, eager, mlp, random_activations
 
 ADAM = cbopt.adam(0.01)
@@ -28,10 +29,6 @@ def blocks(layers):
         for i in range(layers)
     }
     return random_like(params), units
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 # A utility that would go wrong if it saw a stack, and one with noise.
@@ -70,15 +67,18 @@ def trained(name, route):
     return params, state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "route"),
-    [
-        ("heads in turns", "step"),
-        slow("anchors", "update"),
-        slow("sgd", "update"),
-        slow("rates", "step"),
-        slow("redo", "step"),
-    ],
+    few(
+        [
+            ("heads in turns", "step"),
+            ("anchors", "update"),
+            ("sgd", "update"),
+            ("rates", "step"),
+            ("redo", "step"),
+        ]
+    ),
 )
 def test_stacks_and_slices_give_what_masks_on_single_tensors_give(name, route, monkeypatch):
     stacked = trained(name, route)
@@ -110,6 +110,7 @@ def test_depth_adds_no_sort_and_no_conditional():
 CLIP = optax.clip_by_global_norm(1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "route", "conditionals", "sums"),
     [

@@ -8,14 +8,15 @@ import optax
 import pytest
 
 import cbopt
-from cbopt.adoption.packing import unpacked
+from tests.marks import few
 from tests.plasticity.methods import METHODS
-from tests.plasticity.networks import KEY, ROUTES, eager, mlp, resets, stepper
+from tests.plasticity.networks import KEY, eager, mlp, resets, stepper
 
 PARAMS, UNITS = mlp((4, 6, 3))
 SGD = optax.sgd(0.1)
 CBP = eager(SGD, UNITS, utility="gradient")
 LAST = optax.scale_by_learning_rate(1e-3)
+IN_GROUP = {path: path != "b1" for path in PARAMS}
 
 
 def traced(tx):
@@ -34,6 +35,8 @@ def traced(tx):
         (optax.chain(CBP, optax.contrib.reduce_on_plateau()), "What follows"),
         (optax.named_chain(("z", CBP), ("a", LAST)), "What follows.*named_chain"),
         (optax.chain(optax.scale_by_adam(), CBP), "What precedes.*moments.*cbopt.chain"),
+        (optax.chain(optax.masked(CBP, IN_GROUP), optax.masked(LAST, IN_GROUP)), "What follows"),
+        (optax.chain(optax.trace(0.9), optax.masked(CBP, IN_GROUP)), "What precedes"),
         (optax.contrib.mechanize(CBP), r"continual_backprop\(mechanize"),
         (optax.contrib.schedule_free(CBP, 0.1), r"continual_backprop\(schedule_free"),
     ],
@@ -56,53 +59,45 @@ def test_a_sound_one_is_not(tx):
     chex.assert_trees_all_equal_shapes(traced(tx)[0], PARAMS)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_members_that_share_no_tensor_may_stand_in_either_order(order):
+    params = {"a": PARAMS, "b": PARAMS}
+    halve = cbopt.reset_layers(SGD, key=KEY, every=1, keep=0.5, fresh_scale=0.0)
+    members = [optax.masked(halve, {"a": True, "b": False})]
+    members.append(optax.masked(optax.sgd(0.25, momentum=0.9), {"a": False, "b": True}))
+    tx = optax.chain(*members[::order])
+    new, _ = stepper(tx)(params, tx.init(params), params)
+    expected = {"a": optax.tree.scale(0.45, PARAMS), "b": optax.tree.scale(0.75, PARAMS)}
+    chex.assert_trees_all_close(new, expected, rtol=1e-5)
+
+
+def test_step_refuses_a_method_whose_jitted_update_has_been_traced_before():
+    method = METHODS["shrink_and_perturb"](SGD, UNITS)
+    jitted = optax.GradientTransformation(method.init, jax.jit(method.update))
+
+    def stepped(tx):
+        return jax.eval_shape(lambda: cbopt.step(tx, PARAMS, tx.init(PARAMS), PARAMS))
+
+    stepped(optax.chain(LAST, jitted))
+    with pytest.raises(ValueError, match="What follows"):
+        stepped(optax.chain(jitted, LAST))
+
+
+def test_the_remedies_for_optimizers_that_rebuild_the_weights_work():
+    slow = optax.lookahead(CBP, 2, 0.5)
+    both = optax.LookaheadParams.init_synced(PARAMS)
+    with pytest.raises(ValueError, match=r"Leave it out.*cbopt.average\(continual_backprop"):
+        jax.eval_shape(lambda: slow.update(PARAMS, slow.init(both), both))
+    inner = optax.contrib.mechanize(SGD), optax.contrib.schedule_free(SGD, 0.1)
+    for tx in (cbopt.average(CBP), *(eager(x, UNITS, utility="gradient") for x in inner)):
+        chex.assert_trees_all_equal_shapes(traced(tx)[0], PARAMS)
+
+
 def test_the_remedy_revives_a_dead_unit():
     tx = cbopt.chain(cbopt.redo(optax.scale_by_adam(), UNITS, key=KEY, replace_every=1), LAST)
     params, h = PARAMS | {"b0": PARAMS["b0"].at[2].set(-9)}, jnp.ones((1, 6)).at[0, 2].set(0)
     new, _ = stepper(tx, "update")(params, tx.init(PARAMS), PARAMS, activations={"h0": h})
     assert new["b0"][2] == pytest.approx(0.1, abs=1e-5) and not new["w1"][2].any()
-
-
-REDO = cbopt.redo(optax.sgd(0.0), UNITS, key=KEY, replace_every=1)
-
-
-@pytest.mark.parametrize(
-    ("method", "wrapper", "route"),
-    [
-        *((REDO, lambda tx: tx, route) for route in ROUTES),
-        (REDO, lambda tx: optax.apply_if_finite(optax.chain(optax.clip(9.0), tx), 1), "update"),
-        (
-            eager(cbopt.snr(optax.sgd(0.0), UNITS, key=KEY), UNITS, replacement_rate=0.2),
-            lambda tx: tx,
-            "step",
-        ),
-    ],
-)
-def test_micro_batches_count_as_one_batch(method, wrapper, route):
-    """Each of five units fires in one micro-batch alone, and the sixth in none."""
-    batches = np.float32([np.eye(5, 6), np.eye(5, 6)[::-1] * [1, 0, 2, 1, 1, 1]])
-    tx = optax.MultiSteps(wrapper(method), 5)
-    whole, split = (PARAMS, method.init(PARAMS)), (PARAMS, tx.init(PARAMS))
-    step, micro_step = stepper(method, route), stepper(tx, route)
-    for batch in batches:
-        whole = step(*whole, PARAMS, activations={"h0": batch})
-        for row in batch:
-            split = micro_step(*split, PARAMS, activations={"h0": row[None]})
-        chex.assert_trees_all_close(*((p, cbopt.report(s)) for p, s in (split, whole)), atol=1e-6)
-    assert cbopt.report(split[1])["h0"].replacements > 0
-
-
-def test_micro_batches_that_cannot_be_summed_are_refused():
-    given, tx = {"activations": {"h0": jnp.ones((1, 6))}}, optax.MultiSteps(REDO, 2)
-    earlier = tx.init(PARAMS)._replace(inner_opt_state=REDO.init(PARAMS))
-    with pytest.raises(ValueError, match="adopt_state"):
-        jax.eval_shape(tx.update, PARAMS, earlier, PARAMS, **given)
-    released = earlier._replace(inner_opt_state=earlier.inner_opt_state._replace(receipt=None))
-    for saved in (earlier, jax.tree.leaves(unpacked(released))):  # the second as 0.2 saved it
-        chex.assert_trees_all_equal(cbopt.adopt_state(tx, PARAMS, saved), tx.init(PARAMS))
-    hidden = optax.MultiSteps(REDO._replace(update=jax.jit(REDO.update)), 2)
-    with pytest.raises(ValueError, match="last micro-batch alone"):
-        jax.eval_shape(hidden.update, PARAMS, hidden.init(PARAMS), PARAMS, **given)
 
 
 def over_replicas(**options):
@@ -116,6 +111,7 @@ def over_replicas(**options):
     return [np.flatnonzero(mask).tolist() for mask in masks]
 
 
+@pytest.mark.slow
 def test_a_named_axis_holds_replicas_or_runs_and_is_not_guessed_at():
     assert over_replicas(axis_name="data") == [[5], [5]]
     assert over_replicas(axis_name=()) == [[3, 4, 5], [0, 1, 5]]
@@ -126,9 +122,10 @@ def test_a_named_axis_holds_replicas_or_runs_and_is_not_guessed_at():
         over_replicas(axis_name="date")
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", few(["cuda", "tpu"]))
 def test_a_guarded_pipeline_can_be_exported(platform):
-    tx = optax.MultiSteps(optax.chain(optax.clip(1.0), REDO), 2)
+    tx = cbopt.accumulate(optax.chain(optax.clip(1.0), METHODS["redo"](SGD, UNITS)), 2)
     leaves, structure = jax.tree.flatten(tx.init(PARAMS))
 
     def step(leaves, h):

@@ -13,8 +13,10 @@ from flax.training.train_state import TrainState
 import cbopt
 import cbopt.linen
 import cbopt.nnx
+from cbopt.plasticity.need.outputs import output_paths
+from cbopt.units.binding import bind
 from tests import contract
-from tests.plasticity.networks import KEY, eager
+from tests.plasticity.networks import KEY, eager, mlp
 
 X = jnp.ones((2, 3))
 
@@ -68,6 +70,25 @@ def test_units_of_another_network_are_refused_unless_none_is_listed():
     )
 
 
+@pytest.mark.parametrize("width", [4, 8])
+def test_a_deeper_critic_gets_its_own_units_and_output_layer(width):
+    critic = nn.Sequential([nn.Dense(width), nn.relu, nn.Dense(width), nn.relu, nn.Dense(1)])
+    params = jax.eval_shape(critic.init, KEY, X)
+    units = cbopt.find_units(critic.apply, params, X)
+    for listed in ([ACTOR_UNITS, units], [units, ACTOR_UNITS]):
+        assert list(bind(listed, params)) == list(units)
+        assert output_paths(params, listed) == {f"params/layers_4/{x}" for x in ("kernel", "bias")}
+    assert bind([ACTOR_UNITS, None], params) == {}
+
+
+def test_declared_units_that_fit_alike_are_refused():
+    params, units = mlp()
+    first, second = ({name: units[name]} for name in units)
+    assert list(bind([first, units], params)) == list(units)
+    with pytest.raises(ValueError, match="nothing shows which is meant"):
+        bind([first, second], params)
+
+
 def plastic(learning_rate, units=ACTOR_UNITS):
     return cbopt.plastic(optax.adam(learning_rate), units, key=KEY)
 
@@ -92,20 +113,21 @@ def test_keep_params_follows_resets():
     chex.assert_trees_all_equal(state.opt_state.params, state.params)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_plastic_takes_every_tree_of_an_agent():
     tx = plastic(0.01, [ACTOR_UNITS, CRITIC_UNITS])
     for params in (CRITICS, TEMPERATURE):  # in two steps it has no cause to act
         contract.assert_close(trained(tx, params).params, trained(optax.adam(0.01), params).params)
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_plastic_in_nnx():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.relu, nnx.Linear(4, 2, rngs=rngs))
     contract.check_nnx(plastic(0.01, cbopt.find_units(lambda m: m(X), model)), model)
 
 
+@pytest.mark.slow
 def test_the_trainers_of_cbopt_take_the_tuned_route():
     tx, rngs = cbopt.adam(0.01), nnx.Rngs(0)
     model = nnx.Linear(200, 200, rngs=rngs)

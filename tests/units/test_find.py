@@ -221,6 +221,7 @@ def test_groups_can_be_dropped_and_added(found):
         found.without("aa")
 
 
+@pytest.mark.slow
 def test_the_result_drives_continual_backprop(found):
     params = squares("abc")
     options = {"replacement_rate": 0.25, "maturity_steps": 1, "key": jax.random.key(0)}
@@ -248,6 +249,7 @@ def test_finding_nothing_says_why(args, message):
         cbopt.find_units(*args)
 
 
+@pytest.mark.slow
 def test_no_network_library_is_loaded():
     script = """
 import sys, cbopt, numpy as np

@@ -48,6 +48,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", EXPECTED)
 def test_axes_and_roles(name):

@@ -113,6 +113,7 @@ def test_a_latent_slot_across_heads():
     assert_stats_of(stats["slots"], hidden(X, params["encoder"]).reshape(-1, W))
 
 
+@pytest.mark.slow
 def test_channels_are_taken_after_pooling():
     params = weights(a=(W, W, 1), b=(W, W, 3), c=(W * 2, W))
     x = normal(W, W, W)
@@ -276,6 +277,7 @@ def nnx_model():
     return nnx.Sequential(first, nnx.BatchNorm(W, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), last)
 
 
+@pytest.mark.slow
 def test_nnx_state_is_written_back_for_every_argument():
     def loss(model, other, rngs):
         return (model(X) * other(X + rngs.normal((W, W)))).sum()
@@ -294,6 +296,7 @@ def test_nnx_state_is_written_back_for_every_argument():
         np.testing.assert_allclose(a, b, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_that_nnx_transformations_hand_back_are_still_followed():
     case = ZOO["nnx_scanned_blocks"]()
 
@@ -337,6 +340,7 @@ def test_arrays_in_an_object_that_is_no_pytree_are_an_error():
         cbopt.observe(lambda p, x: SimpleNamespace(y=mlp(p, x)), UNITS)(PARAMS, X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["plain", "branch", "scan over examples", "remat"])
 def test_under_strict_promotion(route):
     params, x = jax.tree.map(lambda w: w.astype(jnp.bfloat16), (PARAMS, X))
@@ -360,6 +364,21 @@ def test_bad_arguments():
         cbopt.observe(mlp, UNITS)(p=PARAMS, x=X)
 
 
+@pytest.mark.slow
 def test_on_meshes():
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
     subprocess.run([sys.executable, "-m", "tests.units.on_meshes"], env=environment, check=True)
+
+
+def test_experts_are_summed_in_a_fixed_order_and_keep_a_nan_to_themselves():
+    params = {"up": jnp.ones((3, 2, 4)), "down": jnp.ones((3, 4, 1))}
+    x, chosen = jnp.array([[1, 2], [3, 4], [5, np.nan], [7, 8]]), jnp.array([0, 2, 1, 0])
+
+    def model(p, x, chosen):
+        h = jax.nn.relu(jnp.einsum("bi,bih->bh", x, p["up"][chosen]))
+        return jnp.einsum("bh,bho->bo", h, p["down"][chosen])
+
+    observed = jax.jit(cbopt.observe(model, cbopt.find_units(model, params, x, chosen)))
+    assert "scatter" not in observed.lower(params, x, chosen).as_text()
+    sums = observed(params, x, chosen)[1]["up"].sum
+    np.testing.assert_array_equal(sums, np.tile([[18], [np.nan], [7]], 4))

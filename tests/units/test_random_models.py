@@ -177,8 +177,9 @@ def exact_groups_checked(seed):
     return len(exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "seeds", [range(15), pytest.param(range(15, 130), marks=pytest.mark.sweep)], ids=["few", "many"]
+    "seeds", [range(5), pytest.param(range(5, 130), marks=pytest.mark.sweep)], ids=["few", "many"]
 )
 def test_exact_groups_of_random_models(seeds):
     assert sum(map(exact_groups_checked, seeds)) > len(seeds)

@@ -7,11 +7,16 @@ import pytest
 
 import cbopt
 from cbopt._core.paths import replace_leaves
+from tests.marks import chosen
 from tests.units.checks import reset_effects, stuck_units
-from tests.units.zoo import ZOO, constructs
+from tests.units.zoo import ZOO, constructs, plain_models
 
-every_model = pytest.mark.parametrize("name", ZOO)
 CONSTRUCTS = [name for name, build in ZOO.items() if build.__module__ == constructs.__name__]
+# Flax and Equinox compile each operation of a model's `init`, which is most of the time here.
+PLAIN = [name for name, build in ZOO.items() if build.__module__ == plain_models.__name__]
+every_model = pytest.mark.parametrize(
+    "name", chosen(ZOO, *CONSTRUCTS, *PLAIN, "linen_mixed_precision", rest=pytest.mark.slow)
+)
 
 
 @functools.cache
@@ -55,7 +60,7 @@ def test_replaced_units_learn_again(name):
 
 
 @pytest.mark.slow
-@every_model
+@pytest.mark.parametrize("name", chosen(ZOO, *list(ZOO)[::5]))
 def test_observing_changes_neither_loss_nor_gradients(name):
     case, found = ZOO[name](), found_in(name)
 

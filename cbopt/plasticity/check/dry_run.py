@@ -13,7 +13,7 @@ from cbopt._core import stepping, trees
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.plasticity.check import trial as trials
 from cbopt.plasticity.nesting import checked_inner, methods_in
-from cbopt.plasticity.replacement.reporting import states_in
+from cbopt.plasticity.replacement.reporting import observed_groups
 from cbopt.plasticity.replacement.state import ReplacementState
 from cbopt.units.declare import Units
 from cbopt.units.layout import Group
@@ -23,7 +23,6 @@ from cbopt.units.program.parameters import parameters
 
 Arrays = dict[str, np.ndarray]
 _MOST_MICRO_STEPS = 1024
-_READ_FROM_ACTIVATIONS = {"mean", "magnitude", "deviation", "active", "utility", "silence"}
 
 
 class Point(NamedTuple):
@@ -149,11 +148,8 @@ def _copied(leaf: Any) -> Any:
 
 
 def _needs_activations(state: optax.OptState) -> bool:
-    records = (g for _, node, _ in states_in(state, ReplacementState) for g in node.stacks.values())
     others = (x for x in methods_in(state) if x.state_type is not ReplacementState)
-    return any("activations" in x.keywords for x in others) or any(
-        _READ_FROM_ACTIVATIONS & record.signals.keys() for record in records
-    )
+    return bool(observed_groups(state)) or any("activations" in x.keywords for x in others)
 
 
 def _has_stepped(state: optax.OptState) -> bool:

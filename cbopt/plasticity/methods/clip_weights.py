@@ -14,6 +14,7 @@ from cbopt._core.paths import PyTree, folder, leaves_by_path, nearest
 from cbopt._core.tree_reading import Doubt, Shown, read_tree, refuse_unread
 from cbopt._core.trees import Mask, is_trainable, selected
 from cbopt._core.validation import POSITIVE, check, check_choice, check_static_int, real
+from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.pipeline import wrap
@@ -93,14 +94,14 @@ class _ClipWeights(Method):
     def init(self, params: PyTree) -> ClipWeightsState:
         return ClipWeightsState(None)
 
-    def weights(self, step: Step, state: ClipWeightsState) -> tuple[Step, ClipWeightsState]:
+    def propose(self, step: Step, state: ClipWeightsState) -> tuple[Edit, ClipWeightsState]:
         shapes = {p: x.shape for p, x in step.shapes.items() if is_trainable(step.old[p])}
         clipped = {}
         for path, fan in self._fans(step.editable(self.mask), shapes, step.params).items():
             weight = step.weight(path)
             bound = jnp.asarray(self.kappa / math.sqrt(fan), weight.dtype)
             clipped[path] = jnp.clip(weight, -bound, bound)
-        return step.move(clipped), state
+        return Edit(clipped), state
 
     def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
         shapes = {

@@ -1,6 +1,7 @@
 """`consolidate`: holds the weights that mattered to earlier tasks near where they were."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -9,13 +10,15 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from cbopt._core import trees
+from cbopt._core import rounding, trees
 from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.storage import scaled, widen
 from cbopt._core.validation import FRACTION, NONNEGATIVE, check, check_choice, real
+from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.need.evidence import Evidence, after_reading, no_evidence
+from cbopt.plasticity.need.findings import Protection
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.shards import vary_like
 from cbopt.plasticity.step import Step, Tensors
@@ -23,7 +26,6 @@ from cbopt.plasticity.step import Step, Tensors
 _CORRELATION = 0.2  # that is assumed of the gradients along a row or a column
 # The slope that ends a task, in times its usual size; and a leap that needs less agreement.
 _CHANGE, _LEAP, _SOME_AGREEMENT = 2.0, 5.0, 0.3
-_SLIGHT = 0.01  # the importance of a weight that `rewind` may take half of the way
 _SHORTEST_TASK = 50  # steps, so that one change ends one task
 
 
@@ -144,7 +146,7 @@ class _Consolidate(Method):
             task, is_told = vary_like((_as_task(task), jnp.ones((), bool)), state.task)
             ends = (task != state.task) & (state.age > 0)
             state = state._replace(task=task, is_told=is_told)
-        _, state = step.when(ends, self._end_task, state)
+        state = step.when(ends, functools.partial(self._end_task, step), state)
         if not self.is_path:
             state = _added(state, {path: g**2 for path, g in _of_one_size(grads).items()})
         count, age = map(optax.safe_increment, (state.count, state.age))
@@ -152,7 +154,7 @@ class _Consolidate(Method):
         firmness = self.strength * jnp.where(state.is_told, 1, jnp.minimum(earlier, 1))
         return {}, state._replace(count=count, age=age, firmness=firmness)
 
-    def weights(self, step: Step, state: ConsolidateState) -> tuple[Step, ConsolidateState]:
+    def propose(self, step: Step, state: ConsolidateState) -> tuple[Edit, ConsolidateState]:
         anchors, importance = leaves_by_path(state.anchor), leaves_by_path(state.importance)
         new = {path: widen(x) for path, x in step.weights.items() if path in anchors}
         moves = {
@@ -164,12 +166,16 @@ class _Consolidate(Method):
         pulled = {}
         for path, weight in new.items():
             anchor = widen(anchors[path])
-            pace = _over(_size(moves[path]), jnp.maximum(_size(weight), _size(anchor)))
+            size = _size_of_step(moves[path], jnp.asarray(step.old[path]))
+            pace = _over(size, jnp.maximum(_size(weight), _size(anchor)))
             pull = scaled(state.firmness, pace) * importance[path]
             pulled[path] = jnp.where(pull > 0, weight + _way_back(anchor - weight, pull), weight)
-        return step.move(pulled), state
+        return Edit(pulled), state
 
-    def _end_task(self, step: Step, state: ConsolidateState) -> tuple[Step, ConsolidateState]:
+    def findings(self, state: ConsolidateState) -> Protection:
+        return Protection(state.anchor, state.importance, state.firmness)
+
+    def _end_task(self, step: Step, state: ConsolidateState) -> ConsolidateState:
         anchors, own = leaves_by_path(state.anchor), leaves_by_path(state.running)
         weights = {path: jnp.asarray(step.old[path], x.dtype) for path, x in anchors.items()}
         for path, weight in weights.items() if self.is_path else ():
@@ -179,22 +185,13 @@ class _Consolidate(Method):
             path: scaled(self.decay, x) + _over(own[path], own[path].mean())
             for path, x in leaves_by_path(state.importance).items()
         }
-        return step, state._replace(
+        return state._replace(
             anchor=replace_leaves(state.anchor, weights),
             importance=replace_leaves(state.importance, importance),
             running=jax.tree.map(jnp.zeros_like, state.running),
             age=jnp.zeros_like(state.age),
             ended=optax.safe_increment(state.ended),
         )
-
-
-def protected(states: Iterable[PyTree], path: str, goal: jax.Array) -> jax.Array:
-    """Where `rewind` may take a tensor: to `goal`, but what mattered only back to its anchor."""
-    for state in (state for state in states if isinstance(state, ConsolidateState)):
-        if (importance := leaves_by_path(state.importance).get(path)) is not None:
-            held, anchor = scaled(state.firmness, importance), leaves_by_path(state.anchor)[path]
-            goal = widen(goal) + held / (held + _SLIGHT) * (widen(anchor) - widen(goal))
-    return goal
 
 
 def _has_changed(evidence: Evidence) -> jax.Array:
@@ -205,8 +202,22 @@ def _has_changed(evidence: Evidence) -> jax.Array:
 
 def _step(old: jax.Array, new: jax.Array, anchor: jax.Array) -> jax.Array:
     """A reset puts a weight on its anchor, to rounding. That leap is no step of the optimizer's."""
-    rounding = 16 * jnp.finfo(new.dtype).eps * (jnp.abs(old) + jnp.abs(new))
-    return jnp.where(jnp.abs(new - anchor) <= rounding, 0, new - old)
+    slack = 16 * jnp.finfo(new.dtype).eps * (jnp.abs(old) + jnp.abs(new))
+    return jnp.where(jnp.abs(new - anchor) <= slack, 0, new - old)
+
+
+def _size_of_step(move: jax.Array, old: jax.Array) -> jax.Array:
+    """Its root mean square, before it was rounded at random to the spacing of narrow weights.
+
+    Rounding turns small steps into rare large ones, with the same mean size but a far larger
+    square. Each of these two estimates is at most the true square: the first is close for small
+    steps, and the second for large ones.
+    """
+    if not rounding.is_narrow(old):
+        return _size(move)
+    sizes, spacing = jnp.abs(move), float(jnp.finfo(old.dtype).eps) * jnp.abs(widen(old))
+    square = jnp.maximum(sizes.mean() ** 2, (sizes * (sizes - spacing)).mean())
+    return jnp.sqrt(jax.lax.stop_gradient(square))
 
 
 def _way_back(gap: jax.Array, pull: jax.Array) -> jax.Array:

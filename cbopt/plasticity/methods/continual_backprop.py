@@ -12,14 +12,16 @@ from jax.typing import ArrayLike
 from cbopt._core.paths import PyTree
 from cbopt._core.storage import widen
 from cbopt._core.validation import DECAY, POSITIVE, check, check_count, check_flag, real
+from cbopt.plasticity import guards
 from cbopt.plasticity.check.trial import tried_units
+from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.replacement import measuring, utilities
 from cbopt.plasticity.replacement.budgets import LeastUseful, Rates, check_rates
 from cbopt.plasticity.replacement.cohorts import packed
 from cbopt.plasticity.replacement.method import Plan, Replacement
-from cbopt.plasticity.replacement.records import GroupState
+from cbopt.plasticity.replacement.records import GroupState, Measure
 from cbopt.plasticity.replacement.replicas import AxisName
 from cbopt.plasticity.replacement.state import ReplacementState
 from cbopt.plasticity.replacement.tracking import Tracker
@@ -27,7 +29,7 @@ from cbopt.plasticity.replacement.typical import relative
 from cbopt.plasticity.reset import fresh as fresh_weights
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.spans import entry_mask
-from cbopt.plasticity.step import Step
+from cbopt.plasticity.step import Step, Tensors
 from cbopt.units.binding import Networks, candidates
 from cbopt.units.layout import Group
 
@@ -175,9 +177,9 @@ class _SoftResets(Replacement):
     def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
         return super().changes(params)[0], "move"
 
-    def replaced(
+    def edit(
         self, step: Step, state: ReplacementState, plan: Plan
-    ) -> tuple[Step, ReplacementState]:
+    ) -> tuple[Edit, ReplacementState]:
         groups = plan.groups
         state = state._replace(stacks=packed(plan.cohorts, plan.records, state.stacks))
         due = {
@@ -186,19 +188,20 @@ class _SoftResets(Replacement):
             for index, group in enumerate(cohort.members)
         }
 
-        def blend(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
+        def blend(weights: Tensors) -> Tensors:
             records, sources = state.groups, state.sources()
-            next_seed, *seeds = noise.split(seed, 1 + len(groups))
+            _, *seeds = noise.split(state.seed, 1 + len(groups))
             moved: dict[str, jax.Array] = {}
             for (name, group), group_seed in zip(groups.items(), seeds, strict=True):
-                share = self._share(step, records[name], state.count - 1, group, group_seed)
+                measure = measuring.of_weights(group, weights.__getitem__, step.shards, group_seed)
+                share = self._share(records[name], state.count - 1, group, measure)
                 share = jnp.where(due[name], share, 0)
                 if step.forced:
                     share = jnp.where(tried_units(group), 0.5, 0 * share)
                 spans = group.incoming + group.outgoing
                 for span, span_seed in zip(spans, noise.split(group_seed, len(spans)), strict=True):
                     shard = step.shards[span.path]
-                    weight = moved.get(span.path, widen(step.weight(span.path)))
+                    weight = moved.get(span.path, widen(weights[span.path]))
                     target = jnp.zeros_like(weight)
                     if span in group.incoming:
                         source = sources.get(fresh_weights.state_key(span.path))
@@ -206,15 +209,14 @@ class _SoftResets(Replacement):
                         target += drawn.astype(weight.dtype)
                     shares = entry_mask(span, share.astype(weight.dtype), shard)
                     moved[span.path] = weight + shares * (target - weight)
-            return step.move(moved), next_seed
+            return moved
 
-        step, seed = step.when(functools.reduce(jnp.logical_or, due.values()), blend, state.seed)
-        return step, state._replace(seed=seed)
+        return Edit(blend, when=guards.any_of(due.values()), then=noise.reseeded), state
 
     def _share(
-        self, step: Step, record: GroupState, count: jax.Array, group: Group, seed: jax.Array
+        self, record: GroupState, count: jax.Array, group: Group, measure: Measure
     ) -> jax.Array:
-        signals = self.rater.refresh(record.signals, measuring.of_step(group, step, seed))
+        signals = self.rater.refresh(record.signals, measure)
         score, known = relative(self.rater.utility_of(signals), self.rater.is_known(signals))
         if not self.rater.needs_activations:  # A group with no gradient at all is out of use.
             known &= (score != 0).any(-1, keepdims=True)

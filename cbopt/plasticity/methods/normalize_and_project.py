@@ -14,12 +14,13 @@ from cbopt._core.paths import PyTree
 from cbopt._core.storage import widen
 from cbopt._core.trees import Mask, selected
 from cbopt._core.validation import check_count
+from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.methods.matrices import matrices_among
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset.fresh import state_key
-from cbopt.plasticity.step import Step
+from cbopt.plasticity.step import Step, Tensors
 
 
 class NormalizeAndProjectState(NamedTuple):
@@ -98,21 +99,21 @@ class _Project(Method):
         norms = {state_key(path): _norm(weights[path], matrix) for path, matrix in kept.items()}
         return NormalizeAndProjectState(jnp.zeros((), jnp.int32), norms, None)
 
-    def weights(
+    def propose(
         self, step: Step, state: NormalizeAndProjectState
-    ) -> tuple[Step, NormalizeAndProjectState]:
-        def project(step: Step, _: None) -> tuple[Step, None]:
-            weights, projected = step.weights, {}
+    ) -> tuple[Edit, NormalizeAndProjectState]:
+        def project(weights: Tensors) -> Tensors:
+            projected = {}
             for path, matrix in self._hidden(step.params).items():
                 if path in weights:
                     initial, norm = state.norms[state_key(path)], _norm(weights[path], matrix)
                     applies = (initial > 0) & (norm > 0) & jnp.isfinite(norm)
                     factor = jnp.where(applies, initial / jnp.where(applies, norm, 1), 1)
                     projected[path] = factor * widen(weights[path])
-            return step.move(projected), None
+            return projected
 
         phase, due = step.tick(state.phase, self.every)
-        return step.when(due, project, None)[0], state._replace(phase=phase)
+        return Edit(project, when=due), state._replace(phase=phase)
 
     def _hidden(self, params: PyTree) -> dict[str, Matrix]:
         found = matrices_among(self.name, self.matrices, params, self.mask)

@@ -19,7 +19,7 @@ def plastic(
     inner: optax.GradientTransformation,
     units: Networks | None = None,
     *,
-    key: jax.Array,
+    key: jax.Array | None = None,
     mask: Mask | None = None,
     active: Active = True,
     initial: Initial | None = None,
@@ -35,7 +35,7 @@ def plastic(
         inner: any optax optimizer.
         units: the groups of units, as for `continual_backprop`. They also show which layer is the
             output.
-        key: the random key for fresh weights.
+        key: the random key for fresh weights. Only `units` need one.
         mask: the parameters to act on, as for weight decay. The default is all. A group of units
             is spared if any of its tensors is.
         active: if false, it changes nothing, and the summary says what it would have done. It may
@@ -43,18 +43,21 @@ def plastic(
         initial: as in `continual_backprop`.
 
     Examples:
-        >>> import cbopt, jax, jax.numpy as jnp, optax
-        >>> tx = cbopt.plastic(optax.sgd(0.5), key=jax.random.key(0))
+        >>> import cbopt, jax.numpy as jnp, optax
+        >>> tx = cbopt.plastic(optax.sgd(0.5))
         >>> params = jnp.array([2.0])
         >>> updates, state = tx.update(jnp.array([1.0]), tx.init(params), params)
         >>> optax.apply_updates(params, updates).tolist()
         [1.5]
     """
-    noise.check_key(key)
+    if key is not None:
+        noise.check_key(key)
     if units is None:
         if initial is not None:
             raise ValueError("initial is for the weights of replaced units, so it needs units.")
         return wrap(inner, Rewind(mask=mask, active=active))
+    if key is None:
+        raise ValueError("To replace units, plastic needs a key, such as key=jax.random.key(0).")
     revival = dead_units.Revival(
         label="plastic",
         networks=candidates(units),

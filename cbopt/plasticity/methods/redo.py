@@ -16,6 +16,7 @@ from cbopt.plasticity.replacement import utilities
 from cbopt.plasticity.replacement.method import Replacement
 from cbopt.plasticity.replacement.records import Chooser, GroupState
 from cbopt.plasticity.replacement.replicas import AxisName
+from cbopt.plasticity.replacement.state import ReplacementState
 from cbopt.plasticity.replacement.tracking import Tracker
 from cbopt.plasticity.replacement.typical import relative
 from cbopt.plasticity.reset.fresh import Initial
@@ -31,7 +32,7 @@ def redo(
     threshold: ArrayLike = 0.1,
     replace_every: int = 1000,
     utility: str | Callable[..., jax.Array] = "activation",
-    utility_decay: ArrayLike = 0.0,
+    utility_decay: ArrayLike | None = None,
     moments: Moments = "typical",
     fresh: PyTree | None = None,
     initial: Initial | None = None,
@@ -53,8 +54,9 @@ def redo(
         utility: `"activation"` is the mean |activation|. `"gradient"`, the magnitude of the
             incoming weights' gradient, needs no activations (ReGraMa). Any utility of
             `continual_backprop` will do.
-        utility_decay: 0 rates units on the latest batch alone, as the paper does. With small
-            batches, average over more of them.
+        utility_decay: by default units are rated on all steps since the last round, which is right
+            at any batch size. A number is the decay of a running average instead, and 0 takes the
+            latest batch alone, as the paper does.
         moments: as in `continual_backprop`.
         fresh: as in `continual_backprop`.
         initial: as in `continual_backprop`.
@@ -77,10 +79,11 @@ def redo(
     Reference:
         Sokar et al., The dormant neuron phenomenon in deep reinforcement learning, ICML 2023.
     """
-    check(DECAY, threshold=threshold, utility_decay=utility_decay)
+    decay = 0.0 if utility_decay is None else utility_decay
+    check(DECAY, threshold=threshold, utility_decay=decay)
     check_flag(robust=robust)
-    rater = Tracker(utilities.parse(utility), utility_decay, False, True, damps_spikes=robust)
-    method = Replacement(
+    rater = Tracker(utilities.parse(utility), decay, False, True, damps_spikes=robust)
+    method = (_RatedByRound if utility_decay is None else Replacement)(
         label="redo",
         networks=candidates(units),
         rater=rater,
@@ -94,6 +97,16 @@ def redo(
         axis_name=axis_name,
     )
     return wrap(inner, method)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _RatedByRound(Replacement):
+    rater: Tracker
+
+    def rater_at(self, state: ReplacementState) -> Tracker:
+        """A decay of 1 − 1/n at a round's nth reading makes the average their plain mean."""
+        earlier = (state.replace_phase - 1) % self.replace_every // self.sample_every
+        return dataclasses.replace(self.rater, decay=1 - 1 / (earlier.astype(jnp.float32) + 1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,12 +22,13 @@ from cbopt._core.validation import (
     is_traced,
     real,
 )
+from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset import fresh as fresh_weights
 from cbopt.plasticity.reset import noise
-from cbopt.plasticity.step import Step
+from cbopt.plasticity.step import Step, Tensors
 
 
 class ResetLayersState(NamedTuple):
@@ -140,25 +141,27 @@ class _ResetLayers(Method):
         count, phase, has_reset = (jnp.zeros((), dtype) for dtype in (jnp.int32, jnp.int32, bool))
         return ResetLayersState(count, phase, has_reset, noise.seed_from(self.key), sources, None)
 
-    def weights(self, step: Step, state: ResetLayersState) -> tuple[Step, ResetLayersState]:
+    def propose(self, step: Step, state: ResetLayersState) -> tuple[Edit, ResetLayersState]:
         phase, due = step.tick(state.phase, self.every) if self.every else (state.phase, False)
         due = functools.reduce(jnp.logical_or, (state.count == n - 1 for n in self.at), due)
         chosen = self._chosen(step.params)
         paths = [path for path in step.editable() if path in chosen]
 
-        def reset(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
-            next_seed, model_seed, *seeds = noise.split(seed, 2 + len(paths))
+        def blended(weights: Tensors) -> Tensors:
+            _, model_seed, *seeds = noise.split(state.seed, 2 + len(paths))
             model = self.fresh(noise.as_key(model_seed)) if trees.is_function(self.fresh) else None
-            drawn, resets = leaves_by_path(model), {}
+            drawn, values = leaves_by_path(model), {}
             for path, path_seed in zip(paths, seeds, strict=True):
                 source = drawn.get(path, state.fresh[fresh_weights.state_key(path)])
-                resets[path] = True, self._blend(source, path_seed, step.weight(path))
-            is_whole = not is_traced(self.keep) and self.keep == 0
-            return step.reset(resets, self.moments, None if is_whole else self.keep), next_seed
+                values[path] = self._blend(source, path_seed, weights[path])
+            return values
 
-        step, seed = step.when(due, reset, state.seed)
+        keep = None if not is_traced(self.keep) and self.keep == 0 else self.keep
+        edit = Edit(
+            blended, when=due, afresh=True, moments=self.moments, keep=keep, then=noise.reseeded
+        )
         count = optax.safe_increment(state.count)
-        return step, state._replace(count=count, phase=phase, has_reset=jnp.asarray(due), seed=seed)
+        return edit, state._replace(count=count, phase=phase, has_reset=jnp.asarray(due))
 
     def _blend(self, source: Any, seed: jax.Array, weight: jax.Array) -> jax.Array:
         weight = widen(weight)

@@ -15,16 +15,17 @@ from cbopt._core.leaves import Adjustment
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.storage import scaled, widen
 from cbopt._core.validation import FRACTION, INT32_MAX, NONNEGATIVE, check, real
+from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.gradients import Terms
-from cbopt.plasticity.method import Method
-from cbopt.plasticity.methods.consolidate import protected
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.need.evidence import Evidence, after_reading, no_evidence
+from cbopt.plasticity.need.findings import Collapse, Protection
 from cbopt.plasticity.need.outputs import output_paths
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.receipts import Receipt
 from cbopt.plasticity.shards import vary_like
 from cbopt.plasticity.step import Step, Tensors
+from cbopt.plasticity.writers import Sleeper
 from cbopt.units.declare import Units
 
 Active: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
@@ -55,7 +56,7 @@ class Actions(NamedTuple):
         total_pull: the sum of those shares.
         since_pull: the steps since an alarm last led to a pull.
         since_collapse: the steps since `plastic` last found a layer in need of new units. It is
-            not positive while that finding stands.
+            0 while that finding stands.
         echo: the running mean of those pulls.
         owed: the share of the echo that is saved up.
     """
@@ -86,6 +87,11 @@ class Actions(NamedTuple):
     def recent_pull(self) -> jax.Array:
         """The sum of the shares of the way back, of late."""
         return self.echo * _RECENT
+
+    def without_echo(self, is_switched_on: jax.Array) -> "Actions":
+        """The pulls that it only considered while it was inactive must not be repeated."""
+        echo, owed = (jnp.where(is_switched_on, 0, x) for x in (self.echo, self.owed))
+        return self._replace(echo=echo, owed=owed)
 
 
 class RewindState(NamedTuple):
@@ -160,7 +166,7 @@ def rewind(
 
 
 @dataclasses.dataclass(frozen=True)
-class Rewind(Method):
+class Rewind(Sleeper):
     rate: ArrayLike = 0.1
     threshold: ArrayLike = 1.5
     mask: trees.Mask | None = None
@@ -198,16 +204,17 @@ class Rewind(Method):
         watched = self._outputs(step, anchors) or _stand_in(step, anchors)
         sums = (_slope(step, p, anchors[p]) for p in sorted(watched) if p in step.grads)
         evidence = after_reading(state.evidence, *sum(sums, jnp.zeros(2, jnp.float32)))
-        old = state.actions
+        active = vary_like(self._is_active(state.count), state.actions.active)
+        old = state.actions.without_echo(active & ~state.actions.active)
         is_alarm = evidence.strength > jnp.where(old.has_pulled, _ALARM_IF_ILL, _ALARM)
         actions = old._replace(
-            active=vary_like(self._is_active(state.count), old.active),
+            active=active,
             alarm_steps=jnp.where(is_alarm, optax.safe_increment(old.alarm_steps), old.alarm_steps),
             damping=jax.lax.rsqrt(jnp.where(is_alarm, evidence.score[0], 1)),
             swing=jnp.maximum(old.swing * (1 - 1 / _DOUBT_STEPS), -evidence.trend[0]),
             pull=jnp.zeros_like(old.pull),
             since_pull=optax.safe_increment(old.since_pull),
-            since_collapse=optax.safe_increment(old.since_collapse),
+            since_collapse=_since_collapse(old.since_collapse, step.findings.get(-1)),
             echo=old.echo * (1 - 1 / _RECENT),
             owed=old.owed + old.echo,
         )
@@ -223,13 +230,13 @@ class Rewind(Method):
         anchors, asked = leaves_by_path(state.anchor), self._asked(state)
         outputs = self._outputs(step, anchors)
 
-        def decide(step: Step, old: Actions) -> tuple[Step, Actions]:
+        def decide(old: Actions) -> Actions:
             growth = _growth(step, {p: x for p, x in anchors.items() if p not in outputs})
             is_ill = (growth > _ILL) | (old.since_collapse < _RECENT)
             allowed = jnp.stack([is_ill & bool(outputs), growth > _OVERGROWN])
             shares = jnp.where(allowed, jnp.minimum(asked + old.owed, 1), 0)
             has_pulled = (asked > 0) & is_ill
-            return step, old._replace(
+            return old._replace(
                 growth=vary_like(growth, old.growth),
                 pull=shares,
                 total_pull=old.total_pull + shares,
@@ -238,22 +245,27 @@ class Rewind(Method):
                 owed=jnp.zeros_like(old.owed),
             )
 
-        _, actions = step.when(self.wakes(step, state), decide, state.actions)
+        actions = step.when(self.wakes(step, state), decide, state.actions)
         return actions.moves, state._replace(actions=actions)
 
-    def weights(self, step: Step, state: RewindState) -> tuple[Step, RewindState]:
+    def propose(self, step: Step, state: RewindState) -> tuple[Edit, RewindState]:
         anchors, actions = leaves_by_path(state.anchor), state.actions
         outputs = self._outputs(step, anchors)
         head, hidden = jnp.full_like(actions.pull, 0.5) if step.forced else actions.pull
 
-        def back(step: Step, path: str) -> jax.Array:
-            goal = protected(step.states, path, anchors[path])
-            return _back(step, path, goal, head if path in outputs else hidden)
+        def back(path: str, weight: jax.Array) -> jax.Array:
+            goal = anchors[path]
+            for finding in step.findings.values():
+                goal = finding.limit(path, goal) if isinstance(finding, Protection) else goal
+            return _back(step, path, weight, goal, head if path in outputs else hidden)
 
-        def pull(step: Step, _: None) -> tuple[Step, None]:
-            return step.move({p: back(step, p) for p in step.editable() if p in anchors}), None
+        def pulled(weights: Tensors) -> Tensors:
+            return {path: back(path, x) for path, x in weights.items() if path in anchors}
 
-        return step.when(actions.moves, pull, None)[0], state
+        return Edit(pulled, when=actions.moves), state
+
+    def findings(self, state: RewindState) -> Actions:
+        return state.actions
 
     def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
         return trees.selected(self.mask, params).keys(), "move"
@@ -279,6 +291,13 @@ def _as_flag(active: Any) -> jax.Array:
             f"such a flag; got {active!r}."
         )
     return jnp.array(active, bool)
+
+
+def _since_collapse(steps: jax.Array, around: Any) -> jax.Array:
+    """Where units keep dying, new ones hold the growth down, and it would show no illness."""
+    if not isinstance(around, Collapse):
+        return optax.safe_increment(steps)
+    return jnp.where(around.stands, 0, optax.safe_increment(jnp.maximum(steps, 1)))
 
 
 def _stand_in(step: Step, anchors: Tensors) -> list[str]:
@@ -318,9 +337,11 @@ def _growth(step: Step, anchors: Tensors) -> jax.Array:
     return jax.lax.stop_gradient(jnp.exp(jnp.stack(logs or [jnp.float32(0)]).mean()))
 
 
-def _back(step: Step, path: str, anchor: jax.Array, share: jax.Array) -> jax.Array:
+def _back(
+    step: Step, path: str, weight: jax.Array, anchor: jax.Array, share: jax.Array
+) -> jax.Array:
     """The new weights. What the optimizer does not train stays where it is."""
-    weight = widen(step.weight(path))
+    weight = widen(weight)
     most = _MOST_STEPS * jnp.abs(weight - widen(step.old[path]))
     change = jnp.clip(scaled(share, widen(anchor) - weight), -most, most)
     return jnp.where((step.factored_grad(path)[0] != 0) & (share > 0), weight + change, weight)

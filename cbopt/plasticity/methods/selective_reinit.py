@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from cbopt._core.validation import (
     check_flag,
     real,
 )
+from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.pipeline import wrap
@@ -136,7 +137,7 @@ class _SelectiveReinit(Method):
         peaks = trees.mirror(params, zeros) if self._keeps_peaks else None
         return SelectiveReinitState(phase, noise.seed_from(self.key), spreads, None, peaks)
 
-    def weights(self, step: Step, state: SelectiveReinitState) -> tuple[Step, SelectiveReinitState]:
+    def propose(self, step: Step, state: SelectiveReinitState) -> tuple[Edit, SelectiveReinitState]:
         if (state.peaks is not None) != self._keeps_peaks:
             raise ValueError(
                 "This state was made with another utility or robust. Carry it over with "
@@ -146,24 +147,33 @@ class _SelectiveReinit(Method):
         paths, stored = step.editable(self.mask), leaves_by_path(state.peaks)
         peaks = {p: _raised(stored[p], step.grads[p]) for p in paths if self._keeps_peaks}
 
-        def redraw(step: Step, own: tuple[jax.Array, Tensors]) -> tuple[Step, Any]:
-            (next_seed, *seeds), peaks = noise.split(own[0], 1 + len(paths)), own[1]
-            dead, values = idle.of_dead_units({path: x > 0 for path, x in peaks.items()}), {}
-            for path, path_seed in zip(paths, seeds, strict=True):
-                rounding_seed, draw_seed = noise.split(path_seed, 2)
-                weight, spread = step.weight(path), state.fresh[fresh.state_key(path)]
-                score = jnp.abs(weight.astype(jnp.float32))
+        def seeds(use: int) -> dict[str, jax.Array]:
+            """Each tensor has one for rounding a count, and one for its draws."""
+            rows = zip(paths, noise.split(state.seed, 1 + len(paths))[1:], strict=True)
+            return {path: noise.split(seed, 2)[use] for path, seed in rows}
+
+        def least_useful(weights: Tensors) -> Tensors:
+            dead, masks = idle.of_dead_units({path: x > 0 for path, x in peaks.items()}), {}
+            for path, seed in seeds(0).items():
+                score = jnp.abs(weights[path].astype(jnp.float32))
                 if self.utility == "gradient":
                     score *= jnp.abs(peaks.get(path, step.grads[path]).astype(jnp.float32))
-                rated = (peaks[path] > 0) | dead[path] if peaks else jnp.ones_like(weight, bool)
-                chosen = self._least_useful(score, rated, rounding_seed)
-                values[path] = chosen, fresh.draw_like(spread, draw_seed, weight)
-            return step.reset(values, self.moments), (next_seed, optax.tree.zeros_like(peaks))
+                rated = (peaks[path] > 0) | dead[path] if peaks else jnp.ones_like(score, bool)
+                masks[path] = self._least_useful(score, rated, seed)
+            return masks
 
-        step, (seed, peaks) = step.when(due, redraw, (state.seed, peaks))
-        return step, state._replace(
-            phase=phase, seed=seed, peaks=replace_leaves(state.peaks, peaks)
-        )
+        def drawn(weights: Tensors) -> Tensors:
+            return {
+                path: fresh.draw_like(state.fresh[fresh.state_key(path)], seed, weights[path])
+                for path, seed in seeds(1).items()
+            }
+
+        def next_round(state: SelectiveReinitState) -> SelectiveReinitState:
+            zeros = replace_leaves(state.peaks, optax.tree.zeros_like(peaks))
+            return noise.reseeded(state)._replace(peaks=zeros)
+
+        edit = Edit(drawn, when=due, afresh=least_useful, moments=self.moments, then=next_round)
+        return edit, state._replace(phase=phase, peaks=replace_leaves(state.peaks, peaks))
 
     @property
     def _keeps_peaks(self) -> bool:

@@ -13,11 +13,12 @@ from cbopt._core.paths import PyTree
 from cbopt._core.storage import scaled, widen
 from cbopt._core.trees import Mask, selected
 from cbopt._core.validation import FRACTION, NONNEGATIVE, check, check_count, real
+from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.reset import noise
-from cbopt.plasticity.step import Step
+from cbopt.plasticity.step import Step, Tensors
 
 
 class ShrinkAndPerturbState(NamedTuple):
@@ -88,23 +89,22 @@ class _ShrinkAndPerturb(Method):
     def init(self, params: PyTree) -> ShrinkAndPerturbState:
         return ShrinkAndPerturbState(jnp.zeros((), jnp.int32), noise.seed_from(self.key), None)
 
-    def weights(
+    def propose(
         self, step: Step, state: ShrinkAndPerturbState
-    ) -> tuple[Step, ShrinkAndPerturbState]:
+    ) -> tuple[Edit, ShrinkAndPerturbState]:
         phase, due = step.tick(state.phase, self.every)
         paths = step.editable(self.mask)
 
-        def perturb(step: Step, seed: jax.Array) -> tuple[Step, jax.Array]:
-            next_seed, *seeds = noise.split(seed, 1 + len(paths))
+        def perturb(weights: Tensors) -> Tensors:
+            _, *seeds = noise.split(state.seed, 1 + len(paths))
             values = {}
             for path, path_seed in zip(paths, seeds, strict=True):
-                weight = widen(step.weight(path))
+                weight = widen(weights[path])
                 draw = noise.normal(path_seed, weight, step.shards[path]).astype(weight.dtype)
                 values[path] = scaled(self.shrink, weight) + scaled(self.noise_std, draw)
-            return step.move(values), next_seed
+            return values
 
-        step, seed = step.when(due, perturb, state.seed)
-        return step, state._replace(phase=phase, seed=seed)
+        return Edit(perturb, when=due, then=noise.reseeded), state._replace(phase=phase)
 
     def changes(self, params: PyTree) -> tuple[Collection[str], Change]:
         return selected(self.mask, params).keys(), "move"

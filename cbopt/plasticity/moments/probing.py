@@ -4,7 +4,6 @@ A first moment flips with the gradient's sign. A second moment does not, and is 
 gradient is. A copy of the weights starts as one. Whatever fits none of these stays unknown.
 """
 
-import concurrent.futures
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import AbstractMesh
 
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt.plasticity.moments.roles import Role
@@ -111,18 +111,20 @@ def _evaluated(fn: Callable[..., PyTree], calls: Sequence[tuple[PyTree, ...]]) -
             np.full(x.shape, 0.5).astype(x.dtype) if isinstance(x, jax.core.Tracer) else x
             for x in closed.consts
         ]
-        run = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr, consts))
+        # Compiled ahead of time, it runs at once, whatever is being traced.
+        flat = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr, consts))
+        run = flat.lower(*jax.tree.leaves(calls[0])).compile()
         states = (
             jax.tree.unflatten(jax.tree.structure(shapes), run(*jax.tree.leaves(c))) for c in calls
         )
         return [{p: _numbers(x) for p, x in leaves_by_path(state).items()} for state in states]
 
-    # JAX keeps its traces and meshes for each thread, so a new one is outside all of them.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        trial = thread.submit(evaluate)
-    if error := trial.exception():
-        raise ProbeError(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
-    return trial.result()
+    try:
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+            return evaluate()
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise ProbeError(f"{type(error).__name__}: {reason}") from error
 
 
 def _numbers(leaf: jax.Array) -> np.ndarray:

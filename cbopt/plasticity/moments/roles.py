@@ -98,6 +98,9 @@ _CBOPT = {
     "KeepParamsState": _roles(weights="params"),
     "LAMBState": _roles(first="mu", packed="nu"),
     "LBFGSState": _roles(shared="count", cache="value", history="*"),
+    "LifelongState": _roles(
+        first="trail", factor="input_energy output_energy", shared="learnt shared"
+    ),
     "LionState": _roles(first="mu"),
     "MuonState": _roles(first="mu trace", packed="nu"),
     "RMSpropState": _roles(first="mu trace", packed="nu"),

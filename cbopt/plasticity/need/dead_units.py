@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from cbopt._core import trees
+from cbopt.plasticity.edits import Proposal
 from cbopt.plasticity.methods.rewind import Actions
+from cbopt.plasticity.need.findings import Collapse
 from cbopt.plasticity.replacement.method import Replacement
 from cbopt.plasticity.replacement.records import Chooser, GroupState, Measure, Signals
 from cbopt.plasticity.replacement.state import ReplacementState
@@ -15,6 +17,7 @@ from cbopt.plasticity.replacement.tracking import Tracker
 from cbopt.plasticity.replacement.typical import relative
 from cbopt.plasticity.replacement.utilities import UTILITIES, parse
 from cbopt.plasticity.step import Step
+from cbopt.plasticity.writers import Sleeper
 from cbopt.units.layout import Group
 
 SAMPLE_EVERY, ROUND = 4, 100
@@ -99,8 +102,8 @@ class _Needed(Chooser):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Revival(Replacement):
-    """Stands directly around a `rewind`, and shares its findings."""
+class Revival(Replacement, Sleeper):
+    """Stands directly around a `rewind`, and each reads the other's findings."""
 
     mask: trees.Mask | None
 
@@ -110,24 +113,17 @@ class Revival(Replacement):
         return (state.sample_phase == 0) | (state.replace_phase == 0) | is_young
 
     def prepare(self, step: Step, state: ReplacementState) -> tuple[jax.Array, ReplacementState]:
-        may_replace = (state.replace_phase == 0) | _is_failing(step.inner_state.actions)
+        may_replace = (state.replace_phase == 0) | _is_failing(step.findings[1])
         return may_replace, self.rated(step, state, {})
 
-    def weights(self, step: Step, state: ReplacementState) -> tuple[Step, ReplacementState]:
-        actions = step.inner_state.actions
-        chooser = _Needed(actions, frozenset(step.editable(self.mask)))
-        step, state = self.replaced(step, state, self.planned(step, state, chooser))
-        # Where units keep dying, new ones hold the growth down, and `rewind` would see no illness.
-        # The finding stands until the next round.
-        since = jnp.where(_is_due(state), -ROUND, jnp.maximum(actions.since_collapse, 1))
-        rewind = step.inner_state._replace(actions=actions._replace(since_collapse=since))
-        return step.with_inner_state(rewind), state
+    def propose(self, step: Step, state: ReplacementState) -> tuple[Proposal, ReplacementState]:
+        chooser = _Needed(step.findings[1], frozenset(step.editable(self.mask)))
+        return self.edit(step, state, self.planned(step, state, chooser))
+
+    def findings(self, state: ReplacementState) -> Collapse:
+        return Collapse([record.signals["due"] for record in state.stacks.values()])
 
 
 def _is_failing(actions: Actions) -> jax.Array:
     """Whether the network is wrong enough, in this step, to be pulled back hard."""
     return actions.pull.max() >= _HARD_PULL
-
-
-def _is_due(state: ReplacementState) -> jax.Array:
-    return jnp.array([x.signals["due"].any() for x in state.stacks.values()], bool).any()

@@ -7,6 +7,7 @@ import numpy as np
 
 from cbopt._core.paths import PyTree, folder, leaves_by_path
 from cbopt._core.tree_reading import read_tree
+from cbopt.units.binding import matched
 from cbopt.units.declare import Units
 from cbopt.units.finding import reasons
 from cbopt.units.finding.result import FoundUnits
@@ -26,8 +27,7 @@ def output_paths(params: PyTree, networks: Sequence[Mapping[str, Units] | None])
     matrices = {path: own.matrix for path, own in shown.items() if own.matrix}
     tables = [path for path, matrix in matrices.items() if matrix.role == "embedding"]
     layers = {p: m.fans(shapes[p]) for p, m in matrices.items() if p not in tables}
-    fitting = (units for units in networks if units and _roles(units)[0] <= shapes.keys())
-    units = next(fitting, {})
+    units = matched(networks, params)[0] if networks else {}
     found = (
         _traced(units) & shapes.keys()
         or {path for path, matrix in matrices.items() if matrix.role == "head"}

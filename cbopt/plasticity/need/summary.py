@@ -1,9 +1,10 @@
-"""What `plastic` and `rewind` saw and did, as scalars for a logger."""
+"""What `plastic`, `rewind` and `consolidate` saw and did, as scalars for a logger."""
 
 import jax
 import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree
+from cbopt.plasticity.methods.consolidate import ConsolidateState
 from cbopt.plasticity.methods.rewind import RewindState
 from cbopt.plasticity.replacement.reporting import states_in, unboxed
 from cbopt.plasticity.replacement.state import ReplacementState
@@ -15,8 +16,21 @@ def plastic_summary(tree: PyTree) -> dict[str, jax.Array]:
     found = {
         path: _scalars(node, around.get(id(node))) for path, node, _ in states_in(tree, RewindState)
     }
+    return _named("plastic", found)
+
+
+def consolidate_summary(tree: PyTree) -> dict[str, jax.Array]:
+    """Likewise, under `consolidate/`."""
+    found = {
+        path: unboxed({"tasks_ended": x.ended, "steps_in_task": x.age, "firmness": x.firmness})
+        for path, x, _ in states_in(tree, ConsolidateState)
+    }
+    return _named("consolidate", found)
+
+
+def _named(method: str, found: dict[str, dict[str, jax.Array]]) -> dict[str, jax.Array]:
     return {
-        f"{path}/plastic/{name}" if path and len(found) > 1 else f"plastic/{name}": value
+        f"{path}/{method}/{name}" if path and len(found) > 1 else f"{method}/{name}": value
         for path, scalars in found.items()
         for name, value in scalars.items()
     }

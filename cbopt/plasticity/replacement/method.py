@@ -12,12 +12,13 @@ import optax
 
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.validation import INT32_MAX, check_choice, check_count
-from cbopt.plasticity import callers, stacking
+from cbopt.plasticity import stacking
 from cbopt.plasticity.check.trial import tried_units
+from cbopt.plasticity.edits import Proposal
 from cbopt.plasticity.guards import when
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
-from cbopt.plasticity.replacement import measuring, micro_batches, replicas
+from cbopt.plasticity.replacement import measuring, replicas
 from cbopt.plasticity.replacement.cohorts import Cohort, cohorts, packed
 from cbopt.plasticity.replacement.layout import Layout
 from cbopt.plasticity.replacement.readings import checked_stats
@@ -25,7 +26,7 @@ from cbopt.plasticity.replacement.records import Chooser, GroupState, Measure, R
 from cbopt.plasticity.replacement.state import ReplacementState
 from cbopt.plasticity.reset import fresh, noise
 from cbopt.plasticity.reset.frozen import check_trained
-from cbopt.plasticity.reset.slices import reset_when
+from cbopt.plasticity.reset.slices import UnitEdit
 from cbopt.plasticity.reset.units import Chosen, unit_resets
 from cbopt.plasticity.shards import find_shards, put, vary_like
 from cbopt.plasticity.spans import unit_sums
@@ -73,8 +74,7 @@ class Replacement(Method):
         noise.check_key(self.key)
         check_count(1, replace_every=self.replace_every, sample_every=self.sample_every)
         check_choice(("typical", "zero", "keep"), moments=self.moments)
-        if self.fresh is not None and self.initial is not None:
-            raise ValueError("Give fresh, for the new weights themselves, or initial, not both.")
+        fresh.check_source(self.fresh, self.initial)
 
     @property
     def name(self) -> str:
@@ -92,8 +92,6 @@ class Replacement(Method):
             measure = measuring.of_weights(group, weights.__getitem__, shards, seed)
             signals = self.rater.init(group.shape, measure)
             utility = jnp.array(self.rater.utility_of(signals))  # a copy: it may be a signal
-            if self.rater.needs_activations:
-                signals |= micro_batches.init(group.shape)
             age, budget = jnp.zeros(group.shape, jnp.int32), self.chooser.initial_budget(group)
             return GroupState(age, utility, signals, budget, _counter())
 
@@ -116,9 +114,6 @@ class Replacement(Method):
         groups, layout = self._groups(step, state)
         check_trained(groups, step.frozen)
         training, stacks = trained(groups, step.grads), {}
-        if self.rater.needs_activations:
-            stats = functools.partial(self._stats, step, training, layout)
-            micro_batches.add(state.stacks, stats, self.label)
         for key, record in state.stacks.items():
             age = optax.safe_increment(record.age)
             if not all(rows := [name in training for name in layout.stacks[key]]):
@@ -133,18 +128,14 @@ class Replacement(Method):
             )
         return {}, state._replace(stacks=stacks)
 
-    def weights(self, step: Step, state: ReplacementState) -> tuple[Step, ReplacementState]:
+    def propose(self, step: Step, state: ReplacementState) -> tuple[Proposal, ReplacementState]:
         groups, layout = self._groups(step, state)
         if not (groups := trained(groups, step.grads)):
-            return step, state
-        records, sums = micro_batches.taken(state.stacks)
+            return None, state
         stats = self._stats(step, groups, layout)
-        replicas.check_agreement(stats, records, step, self.axis_name, self.label)
-        if sums and callers.multi_steps_states():
-            stats = {key: sums[key] for key in stats}
-        state = self.rated(step, state._replace(stacks=records), stats)
-        step, state = self.replaced(step, state, self.planned(step, state, self.chooser))
-        return step, state._replace(stacks=micro_batches.emptied(state.stacks, sums))
+        replicas.check_agreement(stats, state.stacks, step, self.axis_name, self.label)
+        state = self.rated(step, state, stats)
+        return self.edit(step, state, self.planned(step, state, self.chooser))
 
     def follow(self, step: Step, state: ReplacementState, renewed: Tensors) -> ReplacementState:
         """A unit whose incoming weights are all new is a new unit."""
@@ -198,6 +189,10 @@ class Replacement(Method):
         chooser = chooser.among(groups := trained(groups, step.grads))
         return groups, chooser, cohorts(groups, step, chooser, layout)
 
+    def rater_at(self, state: ReplacementState) -> Rater:
+        """The rater that takes this step's reading."""
+        return self.rater
+
     def rated(
         self, step: Step, state: ReplacementState, stats: Mapping[str, ActivationStats]
     ) -> ReplacementState:
@@ -206,6 +201,7 @@ class Replacement(Method):
         for record in state.stacks.values():
             self.rater.check(record.signals)
         _, chooser, found = self._cohorts(step, state, self.chooser)
+        rater = self.rater_at(state)
 
         def each(fn: Callable[..., GroupState], records: list[GroupState]) -> list[GroupState]:
             return [
@@ -214,7 +210,7 @@ class Replacement(Method):
             ]
 
         def read(_: Group, __: Chooser, measure: Measure, record: GroupState, stats: Any) -> Any:
-            signals = self.rater.read(record.signals, stats, measure, sampled, record.age > 0)
+            signals = rater.read(record.signals, stats, measure, sampled, record.age > 0)
             return record._replace(signals=signals)
 
         def rate(_: Group, __: Chooser, ___: Measure, record: GroupState, stats: Any) -> Any:
@@ -238,12 +234,12 @@ class Replacement(Method):
         ]
         return Plan(groups, chooser, found, [x[0] for x in plans], [x[1] for x in plans])
 
-    def replaced(
+    def edit(
         self, step: Step, state: ReplacementState, plan: Plan
-    ) -> tuple[Step, ReplacementState]:
+    ) -> tuple[Proposal, ReplacementState]:
         groups, chooser, found, records, dues = plan
         if not groups:
-            return step, state
+            return None, state
         chooser = _EveryOther() if step.forced else chooser
         any_due = functools.reduce(jnp.logical_or, map(jnp.any, dues))
         places = state.read_layout().places
@@ -260,10 +256,13 @@ class Replacement(Method):
             resets = unit_resets(groups, chosen, state.sources(), seeds[1], step, chooser.takes_one)
             return chosen, resets, ([x for x, _ in picks], jnp.where(any_due, seeds[0], own[1]))
 
-        step, (records, seed) = reset_when(
-            step, any_due, choose, (records, state.seed), groups, chooser.takes_one, self.moments
-        )
-        return step, state._replace(stacks=packed(found, records, state.stacks), seed=seed)
+        def stored(own: tuple[list[GroupState], jax.Array]) -> ReplacementState:
+            return state._replace(stacks=packed(found, own[0], state.stacks), seed=own[1])
+
+        own = records, state.seed
+        return UnitEdit(
+            any_due, choose, own, stored, groups, chooser.takes_one, self.moments
+        ), state
 
     def _choose(
         self, group: Group, chooser: Chooser, measure: Measure, record: GroupState, due: jax.Array

@@ -22,9 +22,8 @@ def checked_stats(
         raise ValueError(
             f"{method} needs activations: call tx.update(grads, state, params, activations=stats) "
             "with the statistics from cbopt.observe. If you do, something on the way drops them: "
-            "use cbopt.linen.TrainState for flax's, and inside optax.chain or apply_if_finite "
-            "rebuild a MultiSteps as optax.GradientTransformationExtraArgs(ms.init, ms.update). "
-            "In a loop that you cannot change, utility='gradient' needs no activations."
+            "use cbopt.linen.TrainState for flax's, and cbopt.accumulate for optax.MultiSteps. In "
+            "a loop that you cannot change, utility='gradient' needs no activations."
         )
     if not isinstance(activations, Mapping) or not set(groups) <= set(activations) <= known:
         got = (
@@ -34,24 +33,25 @@ def checked_stats(
             f"activations must be a mapping with one entry for each group, {list(groups)}; got "
             f"{got}. Give cbopt.observe the same units as {method}."
         )
-    return {name: _group_stats(activations[name], group) for name, group in groups.items()}
+    return {name: group_stats(activations[name], name, x.shape) for name, x in groups.items()}
 
 
-def _group_stats(given: Any, group: Group) -> ActivationStats:
+def group_stats(given: Any, name: str, shape: tuple[int, ...]) -> ActivationStats:
+    """The entry of `activations` for a group of units with this name and shape."""
     is_raw = hasattr(given, "shape")
-    if is_raw and not group.shape[:-1] and given.shape[-1:] == group.shape:
+    if is_raw and not shape[:-1] and given.shape[-1:] == shape:
         given = activation_stats(given)
     if not isinstance(given, ActivationStats):
         got = f"an array of shape {given.shape}" if is_raw else f"a {type(given).__name__}"
         raise ValueError(
-            f"activations[{group.name!r}] must be an array with its {group.size} units last, or "
+            f"activations[{name!r}] must be an array with its {shape[-1]} units last, or "
             f"cbopt.ActivationStats; got {got}. For another layout, and for stacked units, pass "
             "cbopt.activation_stats(h, axis=..., block=..., stack=...)."
         )
-    if any(jnp.shape(field) != group.shape for field in given):
+    if any(jnp.shape(field) != shape for field in given):
         raise ValueError(
-            f"The statistics in activations[{group.name!r}] have shape {jnp.shape(given.sum)}, "
-            f"but the group's units {group.shape}. Check axis, block and stack in "
+            f"The statistics in activations[{name!r}] have shape {jnp.shape(given.sum)}, "
+            f"but the group's units {shape}. Check axis, block and stack in "
             "cbopt.activation_stats. Sum the statistics over any axis that vmap or scan added, "
             "and all_gather them where shard_map splits the units."
         )

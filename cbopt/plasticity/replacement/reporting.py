@@ -13,6 +13,8 @@ from cbopt.plasticity.methods.rewind import RewindState
 from cbopt.plasticity.receipts import Receipt, are_rescaled
 from cbopt.plasticity.replacement.state import ReplacementState
 
+_FROM_ACTIVATIONS = {"mean", "magnitude", "deviation", "active", "utility", "silence"}
+
 
 class GroupReport(NamedTuple):
     """One group's figures. Per-unit arrays have the group's stack shape, then its size.
@@ -41,10 +43,6 @@ def report(state: PyTree) -> dict[str, GroupReport]:
             path of its state. It is empty for `plastic` without units, of which
             `cbopt.diagnostics.summary` tells.
 
-    Raises:
-        ValueError: outside `jit`, if something has rescaled the method's updates, so that its
-            resets did not arrive.
-
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
         >>> params = {"w1": jnp.ones((2, 3)), "w2": jnp.ones((3, 1))}
@@ -65,7 +63,7 @@ def report(state: PyTree) -> dict[str, GroupReport]:
 
 
 def receipt_summary(state: PyTree) -> dict[str, jax.Array]:
-    """Whether something rescales the methods' updates. Outside `jit` that raises."""
+    """Whether something rescales the methods' updates. Outside `jit` that gives a warning."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Receipt))
     found = [node for node in nodes if isinstance(node, Receipt)]
     return {"updates_rescaled": are_rescaled(found).astype(jnp.int32)} if found else {}
@@ -94,6 +92,16 @@ def group_reports(state: PyTree) -> dict[str, GroupReport]:
         name if len(nests) == 1 else f"{root}/{name}": group
         for root, groups in nests.items()
         for name, group in groups.items()
+    }
+
+
+def observed_groups(state: PyTree) -> dict[str, tuple[int, ...]]:
+    """The shape of each group whose activations a method in this state may read."""
+    return {
+        name: shape
+        for _, node, _ in states_in(state, ReplacementState)
+        if any(_FROM_ACTIVATIONS & record.signals.keys() for record in node.stacks.values())
+        for name, shape in node.read_layout().groups.items()
     }
 
 

@@ -57,6 +57,11 @@ def packed(spreads: Iterable[Spread]) -> jax.Array | None:
     return jnp.stack([jnp.concatenate(row) for row in rows])
 
 
+def check_source(fresh: PyTree | None, initial: Initial | None) -> None:
+    if fresh is not None and initial is not None:
+        raise ValueError("Give fresh, for the new weights themselves, or initial, not both.")
+
+
 def state_key(path: str) -> str:
     """`path` as a checkpoint key. orbax confuses a key `a.b` with `b` inside `a`."""
     return path.replace("%", "%25").replace(".", "%2E")

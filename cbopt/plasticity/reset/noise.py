@@ -5,6 +5,7 @@ its own part. `jax.random` on a CPU writes several temporaries of the tensor's s
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,11 @@ def as_key(seed: jax.Array) -> jax.Array:
 def split(seed: jax.Array, count: int) -> jax.Array:
     """`count` independent seeds, as rows."""
     return jax.random.key_data(jax.random.split(as_key(seed), count))
+
+
+def reseeded(state: Any) -> Any:
+    """A state whose `seed` is the first of `split`. Draws take the later ones."""
+    return state._replace(seed=split(state.seed, 1)[0])
 
 
 def uniform(seed: jax.Array, like: jax.Array, shard: Shard | None = None) -> jax.Array:

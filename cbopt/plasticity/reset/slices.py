@@ -1,42 +1,62 @@
-"""`Step.when` for resets of units. It keeps whole update tensors out of the conditional.
+"""Carries out resets of units, and keeps whole update tensors out of their conditional.
 
 XLA writes out whatever passes through a `cond`. An update that it would have fused with its
 gradient and with `apply_updates` then costs several times as much, which shows in plain SGD on
 small batches. Where a step replaces at most one slice along an axis, only that slice passes
-through, and a mask puts it in place outside. `Step.reset` still decides every value.
+through, and a mask puts it in place outside. `reset` still decides every value.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from cbopt.plasticity import guards
 from cbopt.plasticity.moments.slots import Moments
-from cbopt.plasticity.reset.rewriting import Reset
+from cbopt.plasticity.reset.draft import Resets
 from cbopt.plasticity.reset.units import Chosen
 from cbopt.plasticity.shards import put
 from cbopt.plasticity.spans import entry_mask
-from cbopt.plasticity.step import State, Step, Tensors
+from cbopt.plasticity.step import Step, Tensors
 from cbopt.units.layout import Group, Span
 
-Choice = tuple[Mapping[str, Chosen], Mapping[str, list[Reset]], State]
-"""Each group's chosen units, each tensor's resets, and the method's state."""
+
+class UnitEdit(NamedTuple):
+    """An edit of whole units, whose choice shares its conditional, since both are rare.
+
+    Attributes:
+        when: whether any group is due. Under `vmap`, `choose` may also run if none is.
+        choose: from the step and the `records`, gives each group's chosen units, each tensor's
+            resets, and the new records.
+        records: what a choice changes of the method's state.
+        state: gives that state from the records.
+        groups: the groups that may have a turn.
+        takes_one: whether a group is certain to lose at most one unit of each copy in its stack.
+        moments: what a reset does to them.
+    """
+
+    when: jax.Array
+    choose: Callable[[Step, Any], tuple[Mapping[str, Chosen], Resets, Any]]
+    records: Any
+    state: Callable[[Any], Any]
+    groups: Mapping[str, Group]
+    takes_one: Callable[[Group], bool]
+    moments: Moments
 
 
-def reset_when(
-    step: Step,
-    due: jax.Array,
-    choose: Callable[[Step, State], Choice[State]],
-    state: State,
-    groups: Mapping[str, Group],
-    takes_one: Callable[[Group], bool],
-    moments: Moments,
-) -> tuple[Step, State]:
-    """If `due`, makes the resets that `choose` gives. Under `vmap` it may run when not due."""
+def reset(step: Step, resets: Resets, moments: Moments, keep: ArrayLike | None = None) -> Step:
+    """The step after these resets, which all states have followed."""
+    step = step.with_arrays(step.written.reset(resets, moments, keep).arrays)
+    return step.with_arrays(step.written.followed(step, resets, keep).arrays)
+
+
+def applied(step: Step, edit: UnitEdit) -> tuple[Step, Any]:
+    """The step after the edit, and the state of the method that proposed it."""
+    groups, moments = edit.groups, edit.moments
     results, states = step.arrays
-    sliced = _sliced(step, groups, takes_one, moments)
+    sliced = _sliced(step, groups, edit.takes_one, moments)
     blanks = {span.path: jnp.zeros_like(results[span.path]) for _, span in sliced}
     paths = {span.path for group in groups.values() for span in group.spans} - blanks.keys()
 
@@ -49,21 +69,21 @@ def reset_when(
             slices.append((mask, shard.sum(put(~mask, 0, tensors[span.path]), (span.axis,))))
         return slices
 
-    def reset(carried: Any) -> Any:
-        whole, _, states, state = carried
-        chosen, resets, state = choose(step.with_arrays((results | whole, states)), state)
+    def replace(carried: Any) -> Any:
+        whole, _, states, records = carried
+        chosen, resets, records = edit.choose(step.with_arrays((results | whole, states)), records)
         blanked = step.with_arrays((results | blanks | whole, states))
-        new, states = blanked.reset(resets, moments).arrays
+        new, states = reset(blanked, resets, moments).arrays
         slices = cut(new, {name: chosen[name].mask for name, _ in sliced})
-        return {path: new[path] for path in whole}, slices, states, state
+        return {path: new[path] for path in whole}, slices, states, records
 
     nobody = {name: jnp.zeros(groups[name].shape, bool) for name, _ in sliced}
-    carried = {path: results[path] for path in paths}, cut(blanks, nobody), states, state
-    whole, slices, states, state = guards.when(due, reset, carried)
+    carried = {path: results[path] for path in paths}, cut(blanks, nobody), states, edit.records
+    whole, slices, states, records = guards.when(edit.when, replace, carried)
     results = results | whole
     for (_, span), (mask, values) in zip(sliced, slices, strict=True):
         results[span.path] = put(mask, values, results[span.path])
-    return step.with_arrays((results, states)), state
+    return step.with_arrays((results, states)), edit.state(records)
 
 
 def _sliced(

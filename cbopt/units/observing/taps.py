@@ -96,9 +96,20 @@ def _by_expert(
     def gathered(sums: jax.Array) -> jax.Array:
         rows = jnp.moveaxis(sums, places, range(len(places)))
         rows = rows.reshape(-1, *rows.shape[len(places) :])
-        return jax.ops.segment_sum(replicated(rows), experts, len(picks.offsets))
+        return _segment_sums(replicated(rows), experts, len(picks.offsets))
 
     return jax.tree.map(gathered, feature_sums(h, axes, where))
+
+
+def _segment_sums(rows: jax.Array, segments: jax.Array, count: int) -> jax.Array:
+    """By a product. On a GPU a scatter adds in any order, so replicas could disagree."""
+    members, is_finite = jax.nn.one_hot(segments, count, dtype=rows.dtype), jnp.isfinite(rows)
+    # A product would spread one value that is not finite to all segments.
+    sums, gaps = (
+        jnp.tensordot(members, x, (0, 0), precision="highest")
+        for x in (jnp.where(is_finite, rows, 0), (~is_finite).astype(rows.dtype))
+    )
+    return jnp.where(gaps > 0, jnp.nan, sums)
 
 
 def _aligned(
@@ -144,9 +155,15 @@ def pool(group: Group, taps: Sequence[Tap]) -> ActivationStats:
 
 
 def _by_unit(values: jax.Array, units: np.ndarray, count: int) -> jax.Array:
-    # Nearly always the features run through the units in blocks, and a reshape beats a scatter.
+    # Nearly always the features run through the units in blocks, and a reshape beats a gather.
     block = max(1, int(np.argmax(units != units[0])))
     run = np.arange(1, count + 1).repeat(block)
     if len(units) % len(run) == 0 and (units.reshape(-1, len(run)) == run).all():
         return values.reshape(-1, count, block).sum((0, 2))
-    return jax.ops.segment_sum(values, units, count + 1)[1:]
+    # A row for each unit with the places of its features, and then the place of a zero.
+    places = np.flatnonzero(units)
+    places = places[np.argsort(units[places], kind="stable")]
+    lengths = np.bincount(units[places] - 1, minlength=count)
+    table = np.full((count, lengths.max()), len(units))
+    table[np.arange(lengths.max()) < lengths[:, None]] = places
+    return jnp.append(values, 0)[table].sum(1)
