@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from cbopt._core.meshes import beside
 from cbopt._core.paths import PyTree, leaf_paths
-from cbopt._core.validation import check_count
+from cbopt._core.validation import check_count, is_traced
 from cbopt.plasticity.reset import noise
 from cbopt.plasticity.shards import vary_like
 
@@ -31,16 +32,19 @@ class Reservoir(NamedTuple):
         """The batch with old examples after its own, and the memory that has seen it.
 
         Args:
-            batch: any number of examples, of the form that the memory was made for.
+            batch: any number of examples, even none, of the form that the memory was made for.
             replayed: how many old examples to append. The default is as many as the batch has.
                 They are drawn with replacement. While there are no old ones, as in the first step,
-                they are drawn from this batch.
+                they are drawn from this batch. If that is empty too, it is an error, under `jit` as
+                well.
         """
         batch, count = _checked(batch, self.examples)
         replayed = count if replayed is None else replayed
         check_count(0, replayed=replayed)
         capacity = len(jax.tree.leaves(self.examples)[0])
         seed, store_seed, draw_seed = noise.split(self.seed, 3)
+        if replayed and not count:
+            draw_seed = _unless_unfilled(self.seen, draw_seed)
         slots = _slots(self.seen, count, capacity, noise.as_key(store_seed))
         examples = jax.tree.map(lambda old, new: _stored(old, slots, new), self.examples, batch)
         seen = jnp.stack(_plus(self.seen, jnp.uint32(count)))
@@ -87,6 +91,23 @@ def reservoir(batch: PyTree, *, capacity: int, key: jax.Array) -> Reservoir:
     return beside(batch, vary_like(memory, (batch, key)))
 
 
+def _unless_unfilled(seen: jax.Array, seed: jax.Array) -> jax.Array:
+    """`seed`, once it is known that there is something to draw. Else zeros would be replayed."""
+
+    def checked(seen: Any, seed: Any) -> Any:
+        if not np.any(seen, -1).all():
+            raise ValueError(
+                "This batch is empty, and so is the memory, which has nothing to replay. Skip the "
+                "step until the first examples come, or pass replayed=0."
+            )
+        return seed
+
+    if not is_traced(seen):
+        return checked(seen, seed)
+    shape = jax.ShapeDtypeStruct(seed.shape, seed.dtype)
+    return jax.pure_callback(checked, shape, seen, seed, vmap_method="broadcast_all")
+
+
 def _plus(seen: jax.Array, more: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The two words of seen + more. JAX has no 64-bit integers unless they are turned on."""
     low = seen[1] + more
@@ -112,7 +133,7 @@ def _slots(seen: jax.Array, count: int, capacity: int, key: jax.Array) -> jax.Ar
     slots = jnp.where((high == 0) & (earlier < capacity), earlier.astype(jnp.int32), slots)
     # Of several for one slot the last stays. A scatter promises no order, nor one for all leaves.
     order = jnp.argsort(slots, stable=True)
-    is_last = slots[order] != jnp.append(slots[order][1:], jnp.int32(capacity))
+    is_last = slots[order] != jnp.append(slots[order], jnp.int32(capacity))[1:]
     return slots.at[order].set(jnp.where(is_last, slots[order], capacity))
 
 
@@ -180,10 +201,10 @@ def _count(batch: PyTree) -> int:
                 f"axis; {path or 'the batch'!r} is {x!r}. Leave it out, or give each example one."
             )
         lengths[path] = x.shape[0]
-    if len(set(lengths.values())) != 1 or 0 in lengths.values():
+    if len(set(lengths.values())) != 1:
         raise ValueError(
-            "A batch needs at least one example, and equally many along each array's first axis; "
-            f"this one has {lengths or 'no arrays'}."
+            "A batch needs equally many examples along each array's first axis; this one has "
+            f"{lengths or 'no arrays'}."
         )
     return max(lengths.values())
 

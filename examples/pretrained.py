@@ -1,4 +1,4 @@
-"""Trains distilgpt2 on some texts in turn: plainly, with `plastic`, with replay, and with both.
+"""Trains distilgpt2 on some texts in turn: with AdamW, `lifelong`, `plastic` and replay.
 
 It reports the loss on the text at hand, and how much is forgotten of each one before.
 
@@ -15,7 +15,7 @@ import transformers
 import cbopt
 
 BATCH, HELD_OUT = 4, 32  # rows of each text
-RUNS = ["plain", "plastic", "replay", "replay+plastic"]
+RUNS = ["plain", "lifelong", "plastic", "replay", "replay+plastic"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("texts", nargs="+", type=Path, help="a UTF-8 file for each domain")
@@ -24,7 +24,7 @@ parser.add_argument("--steps", type=int, default=60, help="on each text")
 parser.add_argument("--tokens", type=int, default=32, help="in a row")
 # With as many old rows as new ones, the model learns them by heart and does worse on the rest.
 parser.add_argument("--replayed", type=int, default=1, help=f"old rows for each {BATCH} new ones")
-parser.add_argument("--rate", type=float, default=1e-4)
+parser.add_argument("--rate", type=float, default=1e-4, help="AdamW's")
 parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each needs 7 GB")
 parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
 options = parser.parse_args()
@@ -60,9 +60,10 @@ def stream(seed):
 units = cbopt.find_units(loss, model.params, next(stream(0)))
 adamw = cbopt.chain(optax.clip_by_global_norm(1.0), cbopt.adamw(options.rate))
 plastic = lambda key: cbopt.plastic(adamw, units, key=key)  # noqa: E731
+others = {"lifelong": cbopt.lifelong(), "plastic": plastic, "replay+plastic": plastic}
 replaying = [name for name in options.runs if "replay" in name]
 result = cbopt.compare(
-    {name: plastic if "plastic" in name else adamw for name in options.runs},
+    {name: others.get(name, adamw) for name in options.runs},
     replay=dict.fromkeys(replaying, 256),
     replayed=dict.fromkeys(replaying, options.replayed),
     init=lambda key: model.params,

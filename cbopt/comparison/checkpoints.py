@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,12 +18,27 @@ from cbopt._core.paths import PyTree
 from cbopt.comparison.errors import InputError
 
 _ELSEWHERE = "checkpoint to a new folder"
+_EARLIER = (
+    "an earlier release began this comparison, and its methods have changed since; finish it with "
+    f"that release, or {_ELSEWHERE}"
+)
+
+
+def local_folder(given: str | os.PathLike[str]) -> Path:
+    """Refuses a URL, which would become a folder named `gs:` that ends with the machine."""
+    # pathlib has made one slash of the two, if the URL has been through it.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(given)):
+        raise InputError(
+            f"{os.fspath(given)}: checkpoints go to a local folder, and this is a URL; mount the "
+            "bucket and give that path, or copy a local folder there"
+        )
+    return Path(given).expanduser().resolve()
 
 
 @contextlib.contextmanager
 def open_checkpoints(folder: Path, settings: Mapping[str, Any]) -> Iterator[ocp.CheckpointManager]:
     """A manager whose steps count finished pieces. The folder must belong to these settings."""
-    folder = folder.expanduser().resolve()
+    folder = local_folder(folder)
     _claim(folder, settings)
     # orbax renames a finished checkpoint into place, so a killed save leaves only a temporary.
     options = ocp.CheckpointManagerOptions(
@@ -45,10 +62,7 @@ def restore(manager: ocp.CheckpointManager, step: int, target: PyTree) -> PyTree
     try:
         arrays = manager.restore(step, args=ocp.args.StandardRestore())
         if "curves" in arrays:
-            raise InputError(
-                f"{manager.directory}: an earlier release began this comparison, and its methods "
-                f"have changed since; finish it with that release, or {_ELSEWHERE}"
-            )
+            raise InputError(f"{manager.directory}: {_EARLIER}")
         if arrays.keys() != {str(i) for i, x in enumerate(leaves) if np.size(x)}:
             raise ValueError("it holds other arrays")
         found = checksum([arrays[name] for name in sorted(arrays)])
@@ -103,6 +117,8 @@ def _claim(folder: Path, settings: Mapping[str, Any]) -> None:
         saved = dict(json.loads(record.read_text()))
     except (ValueError, TypeError) as error:
         raise InputError(f"{record}: damaged ({error}); {_ELSEWHERE}") from error
+    if saved.get("format", 0) < settings.get("format", 0):
+        raise InputError(f"{folder}: {_EARLIER}")
     changed = [f"{k} was {saved.get(k)}, now {v}" for k, v in settings.items() if saved.get(k) != v]
     if changed:
         raise InputError(

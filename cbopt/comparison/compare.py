@@ -1,18 +1,18 @@
 """`compare`: a paired trial of transformations on the user's own model and stream."""
 
 import contextlib
-import inspect
-import itertools
+import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
+import numpy as np
 import optax
 
 from cbopt._core.paths import PyTree
 from cbopt._core.validation import check_count, check_flag
+from cbopt.comparison import arguments, streams
 from cbopt.units.declare import Units
 
 if TYPE_CHECKING:
@@ -29,10 +29,14 @@ def compare(
     init: Callable[[jax.Array], Any],
     loss: Callable[..., Any],
     stream: Any,
+    delay: int = 0,
     held_out: Mapping[str, PyTree] | Callable[[int], Mapping[str, PyTree]] | None = None,
     ends: Mapping[str, int] | None = None,
-    score: Callable[..., Any] | None = None,
-    higher_is_better: bool | None = None,
+    score: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
+    higher_is_better: bool | Mapping[str, bool] | None = None,
+    predict: Callable[..., PyTree] | None = None,
+    fixed: Mapping[str, Callable[[PyTree, PyTree], PyTree]] | None = None,
+    size: Callable[[PyTree], Any] | None = None,
     replay: Mapping[str, int] | None = None,
     replayed: Mapping[str, int] | None = None,
     units: Mapping[str, Units] | None = None,
@@ -50,25 +54,35 @@ def compare(
     in memory together.
 
     Args:
-        transformations: by name, a transformation, or a function from a random key to one. The
-            others are compared with the first.
-        init: from a random key to the parameters, linen's variables, or an NNX or Equinox model.
-            It runs under `jit`.
+        transformations: by name, a transformation, or a function from a random key to one.
+        init: from a random key to the parameters, linen's variables, or an NNX or Equinox model,
+            or a tree of those. It runs under `jit`.
         loss: `loss(model, batch)` gives one number. If it has an argument named `key`, it gets a
             new one at each step. An NNX model keeps the changes to its state. For other models,
             return `(loss, state)` with the state nested as in the model, as linen's `mutable=`
-            gives it.
+            gives it. What it changes so is not trained.
         stream: any iterable of batches; or a tuple or dict of arrays, with the steps along their
             first axis; or a function from the seed to either. Without such a function, the errors
             cover the first weights and the keys, but not the order of the data.
+        delay: how many batches late the labels come. Each batch is scored by the model that has
+            learnt all earlier ones but these last. The held-out sets are scored by the same model,
+            and the stream's last `delay` batches are never learnt.
         held_out: by name, a batch or a list of batches to score; or a function from the seed to
             such a dict.
         ends: for a held-out set, the step after which its data no longer come. Forgetting and
             backward transfer are then over the sets that end before the stream does. By default
             they are over all sets, and each counts as ended where it scored best.
-        score: `score(model, batch)`, such as an accuracy. The default is the loss. NNX and Equinox
-            models are scored in their evaluation mode.
-        higher_is_better: by default true for a `score`, and false for the loss.
+        score: `score(model, batch)`, a mean such as an accuracy; or a dict of such functions by
+            name. The default is the loss. The model has its `evaluation_params`, with running
+            statistics of their own, and is in evaluation mode if it is NNX's or Equinox's.
+        higher_is_better: for all scores, or by name. It is false for the loss. A score without it
+            gets a warning, no winner and no forgetting.
+        predict: `predict(model, batch)`. If given, each score gets its result in the model's place.
+        fixed: by name, a candidate that does not learn, as `lambda last, batch: last["y"][-1]`.
+            It gives what `predict` gives, or one row of that. `last` is the latest batch whose
+            labels have come, and all zeros until one has. It runs in Python, outside `jit`.
+        size: from a batch to its weight in the mean scores, such as its number of tokens. The
+            default is the length of its arrays' first axes. A batch of size 0 is passed over.
         replay: by name, the capacity of a `reservoir`, from which that transformation gets as many
             old examples again. The online score is taken on the new ones alone.
         replayed: by name, how many old examples join each batch instead. Use fewer for a model
@@ -79,13 +93,15 @@ def compare(
         seeds: their number, or the seeds themselves.
         steps: how many batches to take. The default is all.
         every: the steps between scores on the held-out sets.
-        checkpoint: a folder to save to every few seconds. The same call resumes, and reads the
-            stream again up to where it was. Another stream, model or transformation is refused.
+        checkpoint: a local folder to save to every few seconds. The same call resumes, and reads
+            the stream again up to where it was. It may have more `steps`, or a stream that has
+            grown at its end. Another stream, model, score or transformation is refused.
         progress: whether to show a progress bar.
 
     Returns:
-        A result that prints as a table, with `plot()`, `table()` and `to_dict()`. By name, it has
-        the curves `online` and `held_out` along `steps`, and a `summary` of each seed.
+        A result that prints as a table, with `plot()`, `table()` and `to_dict()`. Its `best` names
+        the winner, or is `None`. By name, it has the curves `online` and `held_out` along `steps`,
+        and a `summary` of each seed. Those are of the first score; `scores[name]` has each one's.
 
     Examples:
         >>> import cbopt, jax, jax.numpy as jnp, optax
@@ -100,115 +116,76 @@ def compare(
         ... )
         >>> round(float(result.summary["fast"]["backward_transfer"].mean()), 1)
         -4.0
+        >>> result.winners["online"]
+        'fast'
     """
     # These load orbax and tqdm, which `import cbopt` does not.
-    from cbopt.comparison import checkpoints, models, result, runner, streams, training
+    from cbopt.comparison import checkpoints, records, result, runner, stretches
+    from cbopt.comparison.fingerprints import Fingerprints
+    from cbopt.comparison.fixed import FixedPredictors
+    from cbopt.comparison.training import Trainer
+    from cbopt.comparison.trial import Trial
 
-    _check_names("transformations", transformations)
+    arguments.check_names("transformations", transformations)
     if not transformations:
         raise ValueError(
             "transformations is empty. Give a dict such as {'adam': optax.adam(1e-3)}."
         )
-    _check_functions(init=init, loss=loss)
-    _check_functions(**{k: f for k, f in {"score": score, "extra": extra}.items() if f is not None})
-    higher_is_better = score is not None if higher_is_better is None else higher_is_better
-    check_flag(higher_is_better=higher_is_better, progress=progress)
+    optional = {"predict": predict, "size": size, "extra": extra}
+    arguments.check_functions(
+        init=init, loss=loss, **{k: f for k, f in optional.items() if f is not None}
+    )
+    fixed = arguments.predictors(fixed, transformations, predict, score)
+    scores = arguments.named_scores(score, loss)
+    directions = arguments.directions(higher_is_better, scores, loss)
+    check_flag(progress=progress)
+    check_count(0, delay=delay)
     check_count(1, every=every, **({} if steps is None else {"steps": steps}))
-    numbers, every = _seeds(seeds), int(every)
-    capacities = _counts("replay", replay, transformations, "transformations", 1)
-    replayed = _counts("replayed", replayed, capacities, "replay", 1)
-
-    def sets(given: Any) -> dict[str, list[PyTree]]:
-        _check_names("held_out", given)
-        lists = {name: x if isinstance(x, list) and x else [x] for name, x in given.items()}
-        return {
-            name: [jax.device_put(streams.as_arrays(x, f"held_out[{name!r}]")) for x in batches]
-            for name, batches in lists.items()
-        }
-
-    if callable(held_out):
-        tests = [sets(held_out(seed)) for seed in numbers]
-        if any(list(own) != list(tests[0]) for own in tests):
-            raise ValueError("held_out must give the same names, in one order, for every seed.")
-    else:
-        tests = [sets({} if held_out is None else held_out)] * len(numbers)
-    ends = _counts("ends", ends, tests[0], "held_out", 0)
-
-    is_by_seed = callable(stream) and not hasattr(stream, "__iter__")
-    if is_by_seed and not inspect.signature(stream).parameters:
-        raise ValueError("stream is a function, so it must take the seed: lambda seed: batches.")
-    sources = [streams.opened(x) for x in (map(stream, numbers) if is_by_seed else [stream])]
-    known = sources[0][1]
-    if steps is not None and known is not None and known < steps:
-        raise ValueError(f"steps is {steps}, but the stream has {known} batches.")
-    total = steps or known
+    folder = None if checkpoint is None else checkpoints.local_folder(checkpoint)
+    numbers = arguments.seed_numbers(seeds)
+    capacities = arguments.counts("replay", replay, transformations, "transformations", 1)
+    replayed = arguments.counts("replayed", replayed, capacities, "replay", 1)
+    tests = arguments.held_out_sets(held_out, numbers, size)
+    ends = arguments.counts("ends", ends, tests[0], "held_out", 0)
+    batches, total = arguments.stream_steps(stream, numbers, size, steps)
     if total and max(ends.values(), default=0) > total:
         raise ValueError(f"ends counts steps, and there are only {total}; got {ends}.")
-    batches = streams.in_step([source for source, _ in sources], steps)
-    first = next(batches)
+    example, batches = streams.with_example(batches, delay)
 
-    trial = training.Trial(models.Model(init), loss, score, extra, units, numbers, tests, first[0])
+    schedule = stretches.Schedule(int(delay), int(every), {end + delay for end in ends.values()})
+    all_replay = len(capacities) == len(transformations)
+    old = replayed.get(min(capacities)) if all_replay else 0
+    trial = Trial(init, loss, predict, scores, extra, units, numbers, tests, example, old)
+    predictors = FixedPredictors(trial, fixed)
     trainers = {
-        name: training.Trainer(trial, name, given, capacities.get(name), replayed.get(name))
+        name: Trainer(trial, schedule, name, given, capacities.get(name), replayed.get(name))
         for name, given in transformations.items()
     }
+    fingerprints = Fingerprints(trial, trainers) if folder else None
+
+    def pieces(saved: Sequence[np.ndarray]) -> Iterator[runner.Piece]:
+        cuts = [int(records.steps(rows)[0, 0]) for rows in saved]
+        summed = fingerprints.after if fingerprints else None
+        return predictors.scoring(schedule.pieces(batches, cuts, summed))
+
     with contextlib.ExitStack() as stack:
         manager = None
-        if checkpoint is not None:
+        if folder and fingerprints:
             settings = {
+                "format": 1,
                 "transformations": list(trainers),
                 "seeds": list(numbers),
-                "every": every,
+                "every": schedule.every,
+                "delay": schedule.delay,
                 "ends": ends,
                 "replay": capacities,
                 "replayed": replayed,
                 "held_out": list(tests[0]),
-                "the checksum of held_out": checkpoints.checksum(tests),
-                **{
-                    f"the checksum of the model, loss and transformation of {k!r}": x.fingerprint()
-                    for k, x in trainers.items()
-                },
+                **fingerprints.settings,
             }
-            manager = stack.enter_context(checkpoints.open_checkpoints(Path(checkpoint), settings))
-        pieces = streams.pieces(
-            itertools.chain([first], batches), every, set(ends.values()), manager is not None
-        )
-        bar = runner.Progress("step", "online score", total) if progress else None
-        curves = runner.run(trainers, pieces, bar, manager)
-    return result.gathered(curves, numbers, list(tests[0]), ends, higher_is_better)
-
-
-def _check_names(label: str, given: Any) -> None:
-    if not isinstance(given, Mapping):
-        raise ValueError(f"{label} must be a dict by name; got a {type(given).__name__}.")
-    for name in given:
-        if not isinstance(name, str) or not name.strip() or name.splitlines() != [name]:
-            raise ValueError(f"Each name in {label} must be one line of text; got {name!r}.")
-
-
-def _check_functions(**functions: Any) -> None:
-    for name, function in functions.items():
-        if not callable(function):
-            raise ValueError(f"{name} must be a function; got a {type(function).__name__}.")
-
-
-def _counts(
-    label: str, given: Mapping[str, int] | None, known: Mapping[str, Any], source: str, least: int
-) -> dict[str, int]:
-    given = {} if given is None else given
-    _check_names(label, given)
-    if unknown := given.keys() - known.keys():
-        raise ValueError(f"{label} names {min(unknown)!r}, but {source} has only {list(known)}.")
-    check_count(least, **{f"{label}[{name!r}]": count for name, count in given.items()})
-    return {name: int(count) for name, count in given.items()}
-
-
-def _seeds(seeds: Any) -> tuple[int, ...]:
-    if not hasattr(seeds, "__iter__"):
-        check_count(1, seeds=seeds)
-        return tuple(range(seeds))
-    seeds = list(seeds)
-    check_count(0, **{f"seeds[{index}]": seed for index, seed in enumerate(seeds)})
-    if not seeds or len(set(seeds)) < len(seeds):
-        raise ValueError(f"seeds must be a number, or some different integers; got {seeds}.")
-    return tuple(map(int, seeds))
+            manager = stack.enter_context(checkpoints.open_checkpoints(folder, settings))
+        bar = runner.Progress("step", f"online {next(iter(scores))}", total) if progress else None
+        curves = runner.run(trainers, pieces, bar, manager) | predictors.curves
+    found = result.gathered(curves, numbers, list(tests[0]), ends, schedule, directions)
+    first = next(iter(found.values()))
+    return dataclasses.replace(first, scores=found) if isinstance(score, Mapping) else first

@@ -1,115 +1,149 @@
-"""A user's model as two trees of arrays: what is trained, and the state beside it."""
+"""A user's model as arrays by path, in linen, NNX, Equinox, a plain tree, or a tree of those."""
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from cbopt._core import trees
-from cbopt._core.paths import PyTree, leaves_by_path, nearest, replace_leaves
+from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path, nearest, replace_leaves
 from cbopt.units.program.nnx_state import is_node
+
+Arrays = dict[str, jax.Array]
 
 
 class Model:
-    """Takes apart what `init` gives, in linen, NNX, Equinox or as a plain tree."""
+    """Takes apart what `init` gives, and puts it together again.
 
-    def __init__(self, init: Callable[[jax.Array], Any]) -> None:
+    Attributes:
+        arrays: from a key to all arrays of a new model.
+        shapes: their shapes.
+        outline: the model without its arrays, and with the `Param`s alone of each NNX object.
+        variables: the paths of the NNX variables that are no `Param`.
+    """
+
+    _outer: Any  # the tree around the NNX objects
+    _structure: Any  # that of their state
+
+    def __init__(self, init: Callable[[jax.Array], Any], key: jax.Array) -> None:
         self._init = init
-        self._graph: Any = None
-        self._outline: PyTree = None
-        self.start = jax.jit(self._split)
+        self.arrays = jax.jit(self._split)
+        self.shapes: Arrays = jax.eval_shape(self.arrays, key)
 
-    def _split(self, key: jax.Array) -> tuple[PyTree, PyTree]:
+    def _split(self, key: jax.Array) -> Arrays:
         model = self._init(key)
-        if is_node(model):
+        parts, self._outer = jax.tree.flatten(_with_arrays(model), is_leaf=is_node)
+        self._places = [index for index, part in enumerate(parts) if is_node(part)]
+        self._prefixes = leaf_paths(self._outer.unflatten(range(len(parts))))
+        self.kind, of_nodes = type(model).__name__, {}
+        if nodes := [parts[index] for index in self._places]:
             nnx = sys.modules["flax.nnx"]
-            self._graph, *parts = nnx.split(model, nnx.Param, ...)
-            params, state = nnx.as_pure(tuple(parts))
-        else:
-            model = _with_arrays(model)
-            self._outline = jax.tree.map(lambda x: 0 if hasattr(x, "dtype") else x, model)
-            arrays = {p: x for p, x in leaves_by_path(model).items() if hasattr(x, "dtype")}
-            trained = leaves_by_path(_without_state(model))
-            state = {p: x for p, x in arrays.items() if not _is_inexact(trained.get(p))}
-            params = trees.mirror(model, {p: x for p, x in arrays.items() if p not in state})
-        if not jax.tree.leaves(params):
-            raise ValueError(
-                "init(key) must return the parameters, or a model that holds them; this "
-                f"{type(model).__name__} has no arrays of floats. For a linen module, give "
-                "lambda key: module.init(key, example)."
-            )
-        return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), (params, state))  # no weak types
+            # Together, so that what they share stays shared.
+            self._graph, state = nnx.split(nodes)
+            self._structure = jax.tree.structure(nnx.as_pure(state))
+            of_nodes, params = self._by_path(state), nnx.as_pure(nnx.filter_state(state, nnx.Param))
+            for order, index in enumerate(self._places):
+                parts[index] = params.get(order)
+        self._node_paths, tree = list(of_nodes), self._outer.unflatten(parts)
+        leaves = leaves_by_path(tree)
+        self.variables = of_nodes.keys() - leaves.keys()
+        self.outline = jax.tree.map(lambda x: 0 if hasattr(x, "dtype") else x, tree)
+        arrays = {path: x for path, x in leaves.items() if hasattr(x, "dtype")}
+        arrays |= {path: jnp.asarray(x) for path, x in of_nodes.items()}
+        return {path: jnp.asarray(x, x.dtype) for path, x in arrays.items()}  # no weak types
 
-    def merged(self, params: PyTree, state: PyTree, is_scored: bool = False) -> Any:
-        """The model as the user knows it. For a score, it is in evaluation mode if it has one."""
-        if self._graph is not None:
-            model = sys.modules["flax.nnx"].merge(self._graph, params, state, copy=True)
-            if is_scored and hasattr(model, "eval"):
-                model.eval()
-            return model
-        model = replace_leaves(self._outline, leaves_by_path(params) | state)
-        equinox = sys.modules.get("equinox")
-        return equinox.nn.inference_mode(model) if is_scored and equinox else model
+    def _by_path(self, state: PyTree) -> Arrays:
+        """The state of the list of NNX objects, by its paths in the model."""
+        found = {}
+        for path, x in leaves_by_path(state).items():
+            order, _, rest = path.partition("/")
+            found["/".join(filter(None, (self._prefixes[self._places[int(order)]], rest)))] = x
+        return found
 
-    def state_after(self, model: Any, state: PyTree, returned: PyTree) -> PyTree:
-        """An NNX model has changed in place. For others, the loss may return the new state."""
-        if self._graph is not None and returned is None:
-            nnx = sys.modules["flax.nnx"]
-            return nnx.as_pure(nnx.split(model, nnx.Param, ...)[2])
-        changed = leaves_by_path(returned)
-        known = {} if self._graph is not None else leaves_by_path(self._outline)
-        if unknown := changed.keys() - known.keys():
+    def divided(self, arrays: Arrays, trained: Collection[str]) -> tuple[PyTree, Arrays]:
+        """The parameters, in a tree like the model; and the rest."""
+        params = trees.mirror(self.outline, {path: arrays[path] for path in trained})
+        return params, {path: x for path, x in arrays.items() if path not in trained}
+
+    def scored(self, arrays: Arrays) -> Any:
+        """The model as the user knows it, in evaluation mode if it has one."""
+        return self._merged(arrays, True)[0]
+
+    def loss(
+        self, function: Callable[..., Any], arrays: Arrays, batch: PyTree, key: jax.Array
+    ) -> tuple[jax.Array, Arrays]:
+        """The loss, and the state that it has returned or that NNX objects now hold."""
+        model, nodes = self._merged(arrays, False)
+        value, returned = call(function, "loss", model, batch, key)
+        state = leaves_by_path(returned)
+        if unknown := state.keys() - arrays.keys() - set(leaf_paths(self.outline)):
             raise ValueError(
                 "Beside its value, loss may return only the model's new state, nested as in the "
-                f"model; this has {min(unknown)!r}, and the model {nearest(min(unknown), known)}. "
+                f"model; this has {min(unknown)!r}, and the model {nearest(min(unknown), arrays)}. "
                 "Give a metric as score=."
             )
-        return {path: jnp.asarray(changed.get(path, x), x.dtype) for path, x in state.items()}
+        if nodes:
+            state = self._by_path(sys.modules["flax.nnx"].split(nodes)[1]) | state
+        state = {path: x for path, x in state.items() if path in arrays}
+        for path, x in state.items():
+            if jnp.shape(x) != arrays[path].shape:
+                raise ValueError(
+                    f"loss returns the state {path!r} with the shape {jnp.shape(x)}, but it has "
+                    f"{arrays[path].shape} in the model. A state must keep its shape."
+                )
+        return value, state
+
+    def _merged(self, arrays: Arrays, is_scored: bool) -> tuple[Any, list[Any]]:
+        model, nodes = replace_leaves(self.outline, arrays), []
+        if is_scored and (equinox := sys.modules.get("equinox")):
+            model = equinox.nn.inference_mode(model)
+        if self._places:
+            state = self._structure.unflatten(arrays[path] for path in self._node_paths)
+            nodes = sys.modules["flax.nnx"].merge(self._graph, state, copy=True)
+            parts = self._outer.flatten_up_to(model)
+            for index, node in zip(self._places, nodes, strict=True):
+                parts[index] = node
+                if is_scored and hasattr(node, "eval"):
+                    node.eval()
+            model = self._outer.unflatten(parts)
+        return model, nodes
 
 
-def call(function: Callable[..., Any], name: str, model: Any, batch: PyTree, key: Any) -> Any:
-    """The user's loss or score as a scalar, and any state that it returns beside that."""
+def called(function: Callable[..., Any], name: str, first: Any, batch: PyTree, key: Any) -> Any:
+    """The result of a user's function, which gets the key if it has an argument of that name."""
     try:
         takes_key = "key" in inspect.signature(function).parameters
     except ValueError:  # A built-in may have no signature.
         takes_key = False
     try:
-        result = function(model, batch, key=key) if takes_key else function(model, batch)
+        return function(first, batch, key=key) if takes_key else function(first, batch)
     except Exception as error:
         error.add_note(f"cbopt.compare gave {name} the batch {jax.tree.map(jnp.shape, batch)}.")
         raise
+
+
+def call(function: Callable[..., Any], name: str, first: Any, batch: PyTree, key: Any) -> Any:
+    """The user's loss or score as a scalar, and any state that it returns beside that."""
+    result = called(function, name, first, batch, key)
     value, state = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not hasattr(value, "dtype") or value.shape != ():
         raise ValueError(
-            f"{name}(model, batch) must return one number, such as a mean over the batch; got "
+            f"{name} must return one number, such as a mean over the batch; got "
             f"{getattr(value, 'shape', type(value).__name__)}."
+            + " For several, give score a dict of functions."
+            * isinstance(value, Mapping)
         )
     return value, state
 
 
-def _is_inexact(x: Any) -> bool:
-    return x is not None and jnp.issubdtype(x.dtype, jnp.inexact)
-
-
 def _with_arrays(model: PyTree) -> PyTree:
-    """A Python float is a parameter, except in an Equinox module, where it is a setting."""
+    """A Python float is a parameter, except in a module, where it is a setting."""
     kind = sys.modules["equinox"].Module if "equinox" in sys.modules else ()
     return jax.tree.map(
         lambda x: jnp.asarray(x) if isinstance(x, float) else x,
         model,
-        is_leaf=lambda x: isinstance(x, kind),
-    )
-
-
-def _without_state(model: PyTree) -> PyTree:
-    """Without linen's other collections, such as batch statistics, or Equinox's `State`."""
-    is_linen = "flax.linen" in sys.modules and isinstance(model, Mapping) and "params" in model
-    if is_linen and all(isinstance(collection, Mapping) for collection in model.values()):
-        return {"params": model["params"]}
-    kind = sys.modules["equinox"].nn.State if "equinox" in sys.modules else ()
-    return jax.tree.map(
-        lambda x: None if isinstance(x, kind) else x, model, is_leaf=lambda x: isinstance(x, kind)
+        is_leaf=lambda x: isinstance(x, kind) or is_node(x),
     )

@@ -1,4 +1,4 @@
-"""`Comparison`: what `compare` found, as plain data, as a table and as a plot."""
+"""`Comparison`: what `compare` found, as plain data."""
 
 import dataclasses
 import math
@@ -8,21 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cbopt.comparison import records, report, verdicts
 from cbopt.comparison.measures import keeping
-from cbopt.comparison.seeds import is_noise, mean_and_error
-from cbopt.comparison.tables import escaped, markdown
-from cbopt.comparison.training import COLUMNS
+from cbopt.comparison.stretches import Schedule
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_HEADINGS = {
-    "online": "online",
-    "held_out": "held out",
-    "forgetting": "forgetting",
-    "backward_transfer": "backward transfer",
-    "worst_case": "worst case",
-}
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -32,112 +23,86 @@ class Comparison:
     Attributes:
         seeds: the seeds.
         steps: the steps at which the held-out sets were scored, from 0.
-        online: the mean score between each two of these, on batches not yet trained on.
-        held_out: for each set, its score at each of these.
-        summary: `"online"`, over all steps; and as means over the sets, the final `"held_out"`,
-            `"forgetting"`, `"backward_transfer"` and `"worst_case"`.
+        score: the name of the score that these numbers are of. Of several, it is the first.
+        online: the mean score between each two of those steps, on examples not yet trained on.
+        sizes: the number of those examples.
+        held_out: for each set, its score at each of the steps.
+        summary: `"online"`, over all steps; and as means over the sets, the final `"held_out"`.
+            If the score's direction is known, also `"forgetting"`, `"backward_transfer"` and
+            `"worst_case"`.
         diverged: for each seed that diverged, the step by which it had. Its numbers are then NaN.
         unscored: the steps whose online score was not finite, and is left out.
-        higher_is_better: whether that holds for the score.
+        higher_is_better: whether that holds for the score, or `None` if it is not known.
         ends: as given to `compare`.
+        delay: as given to `compare`.
+        scores: if `score` was a dict, a `Comparison` for each of its names.
     """
 
     seeds: tuple[int, ...]
     steps: np.ndarray
+    score: str
     online: dict[str, np.ndarray]
+    sizes: dict[str, np.ndarray]
     held_out: dict[str, dict[str, np.ndarray]]
     summary: dict[str, dict[str, np.ndarray]]
     diverged: dict[str, dict[int, int]]
     unscored: dict[str, np.ndarray]
-    higher_is_better: bool
+    higher_is_better: bool | None
     ends: dict[str, int]
+    delay: int
+    scores: dict[str, "Comparison"] = dataclasses.field(default_factory=dict)
 
-    def table(self) -> str:
-        """In Markdown: the means, and each one's paired difference from the first."""
-        return "\n\n".join([markdown(self._rows()), *self._notes()])
+    @property
+    def measures(self) -> list[str]:
+        """The table's columns. Without `ends`, backward transfer would only repeat forgetting."""
+        return [
+            x for x in next(iter(self.summary.values())) if self.ends or x != "backward_transfer"
+        ]
 
-    def plot(self) -> "Figure":
-        """A matplotlib figure of the online score and of each held-out set's, over time."""
+    @property
+    def winners(self) -> dict[str, str | None]:
+        """For each measure, the candidate that beats every other by paired seeds, or `None`."""
+        return {measure: verdicts.winner(self, measure) for measure in self.measures}
+
+    @property
+    def best(self) -> str | None:
+        """The winner, or `None` if no candidate stands out.
+
+        It beats every other candidate online or on the held-out sets, in at least one score, and
+        none beats it in any of those.
+        """
+        return verdicts.best(self)
+
+    def table(self, baseline: str | None = None) -> str:
+        """In Markdown: the means, each one's paired difference from the baseline, and the verdict.
+
+        The default baseline is the first candidate that did not diverge.
+        """
+        return "\n\n".join(report.paragraphs(self, self._baseline(baseline)))
+
+    def plot(self, baseline: str | None = None) -> "Figure":
+        """A matplotlib figure of the scores over time, and their differences from the baseline."""
         from cbopt.comparison.plots import plot
 
-        return plot(self)
+        return plot(self, self._baseline(baseline))
 
     def to_dict(self) -> dict[str, Any]:
         """All attributes as dicts, lists and numbers, fit for JSON. NaN becomes `None`."""
-        return _plain(vars(self))
+        return _plain(vars(self) | {"winners": self.winners, "best": self.best})
 
     def __repr__(self) -> str:
-        return "\n\n".join(
-            [markdown(self._rows()), *(textwrap.fill(x, 100) for x in self._notes())]
-        )
+        parts = report.paragraphs(self, self._baseline(None))
+        return "\n\n".join(x if x.startswith("| ") else textwrap.fill(x, 100) for x in parts)
 
     def _repr_markdown_(self) -> str:
         return self.table()
 
-    def _measures(self) -> list[str]:
-        """Without `ends`, backward transfer would only repeat the forgetting."""
-        return [
-            m for m in next(iter(self.summary.values())) if self.ends or m != "backward_transfer"
-        ]
-
-    def _rows(self) -> list[list[str]]:
-        (base, *others), measures = self.summary, self._measures()
-        rows = [["", *(_HEADINGS[measure] for measure in measures)]]
-        for name in self.summary:
-            rows.append([escaped(name), *(self._cell(m, name) for m in measures)])
-        for name in others:
-            label = f"{escaped(name)} − {escaped(base)}"
-            rows.append([label, *(self._cell(m, name, base) for m in measures)])
-        return rows
-
-    def _cell(self, measure: str, name: str, base: str | None = None) -> str:
-        if self.diverged[name] or (base and self.diverged[base]):
-            return "diverged" if base is None else "-"
-        values = self.summary[name][measure] - (self.summary[base][measure] if base else 0)
-        if not np.isfinite(values).all():
-            return "not finite"
-        scale = np.abs(self.summary[name]["online" if measure == "online" else "held_out"]).mean()
-        digits = 3 - math.floor(math.log10(scale)) if 0 < scale < math.inf else 3
-        form = f".{digits}f" if 0 <= digits <= 7 else ".3g"
-        mean, error = mean_and_error(values)
-        text = format(mean, f"+{form}" if base else form)
-        if len(values) == 1:
-            return text
-        text = f"{text} ± {error:{form}}"
-        if base is None:
-            return text
-        if is_noise(values):
-            return f"{text} {'noise' if values.any() else 'same'}"
-        wants_more = {"forgetting": False, "backward_transfer": True}.get(
-            measure, self.higher_is_better
-        )
-        return f"{text} {'better' if (mean > 0) == wants_more else 'worse'}"
-
-    def _notes(self) -> list[str]:
-        direction = "higher" if self.higher_is_better else "lower"
-        spread = (
-            f"Means ± standard errors of {len(self.seeds)} seeds. Differences are paired by seed, "
-            'and "noise" marks one that is within the noise, by a t-test at 5%.'
-            if len(self.seeds) > 1
-            else "One seed cannot tell a difference from noise."
-        )
-        notes = [f"After {self.steps[-1]} steps; a {direction} score is better. {spread}"]
-        if "forgetting" in self._measures() and not self.ends:
-            notes.append("For backward transfer, say when each set's data end, with `ends=`.")
-        if late := [escaped(name) for name, end in self.ends.items() if end > self.steps[-1]]:
-            notes.append(
-                f"ends= is past the stream for {', '.join(late)}, which do not count as old."
-            )
-        for name, steps in self.diverged.items():
-            if steps:
-                when = ", ".join(f"seed {seed} by step {step}" for seed, step in steps.items())
-                notes.append(f"Diverged, with {escaped(name)}: {when}.")
-            elif most := self.unscored[name].max():
-                notes.append(
-                    f"With {escaped(name)}, up to {most} of a run's online scores were not finite, "
-                    "and are left out."
-                )
-        return notes
+    def _baseline(self, given: str | None) -> str:
+        if given is None:
+            return min(self.summary, key=lambda name: bool(self.diverged[name]))
+        if given not in self.summary:
+            raise ValueError(f"baseline must be one of {list(self.summary)}; got {given!r}.")
+        return given
 
 
 def gathered(
@@ -145,29 +110,46 @@ def gathered(
     seeds: tuple[int, ...],
     sets: Sequence[str],
     ends: Mapping[str, int],
-    higher_is_better: bool,
-) -> Comparison:
-    """From the runner's measures."""
-    online, held_out, summary, diverged, unscored = {}, {}, {}, {}, {}
-    for name, curve in curves.items():
-        means, scored, step, evaluated, has_diverged = curve.T[: len(COLUMNS)]
-        marks = np.flatnonzero(evaluated[0])
-        steps, totals = step[0, marks].astype(int), means * scored
-        held_out[name] = dict(zip(sets, curve.T[len(COLUMNS) :, :, marks], strict=True))
-        with np.errstate(invalid="ignore"):
-            sums, counts = (np.add.reduceat(x, marks[:-1] + 1, 1) for x in (totals, scored))
-            online[name], summary[name] = sums / counts, {"online": sums.sum(1) / counts.sum(1)}
+    schedule: Schedule,
+    directions: Mapping[str, bool | None],
+) -> dict[str, Comparison]:
+    """For each score, from each candidate's rows by stretch and seed."""
+    found = {name: records.read(x.swapaxes(0, 1), len(directions)) for name, x in curves.items()}
+    ends_at = next(iter(found.values())).step[0]
+    # A saved run may also have been scored where its shorter stream ended.
+    steps = np.unique([step for step in ends_at if schedule.is_due(step)] + [ends_at[-1]])
+    marks = np.searchsorted(ends_at, steps, side="right") - 1
+    learnt = {name: end + schedule.delay for name, end in ends.items()}
+    diverged = {name: _divergences(seeds, own) for name, own in found.items()}
+
+    def by_period(x: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(x, marks[:-1] + 1, 1)
+
+    @np.errstate(invalid="ignore")
+    def comparison(index: int, score: str, higher: bool | None) -> Comparison:
+        online, sizes, held_out, summary, unscored = {}, {}, {}, {}, {}
+        for name, own in found.items():
+            totals, sizes[name] = by_period(own.total[..., index]), by_period(own.size[..., index])
+            online[name] = totals / sizes[name]
+            summary[name] = {"online": totals.sum(1) / sizes[name].sum(1)}
+            unscored[name] = own.unscored[..., index].sum(1).astype(int)
+            held_out[name] = {s: own.held_out[i][:, marks, index] for i, s in enumerate(sets)}
             if sets:
-                summary[name] |= keeping(steps, held_out[name], ends, 1 if higher_is_better else -1)
-        each = zip(seeds, has_diverged, strict=True)
-        diverged[name] = {seed: int(step[0, x.argmax()]) for seed, x in each if x.any()}
-        unscored[name] = steps[-1] - scored.sum(1).astype(int)
-    return Comparison(
-        seeds, steps, online, held_out, summary, diverged, unscored, higher_is_better, dict(ends)
-    )
+                summary[name] |= keeping(steps, held_out[name], learnt, higher)
+        measured = online, sizes, held_out, summary, diverged, unscored
+        return Comparison(seeds, steps, score, *measured, higher, dict(ends), schedule.delay)
+
+    return {x: comparison(index, x, directions[x]) for index, x in enumerate(directions)}
+
+
+def _divergences(seeds: Sequence[int], record: records.Record) -> dict[int, int]:
+    each = zip(seeds, record.step, record.has_diverged, strict=True)
+    return {seed: int(steps[flags.argmax()]) for seed, steps, flags in each if flags.any()}
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Comparison):
+        return value.to_dict()
     if isinstance(value, dict):
         return {str(key): _plain(x) for key, x in value.items()}
     if isinstance(value, np.ndarray):

@@ -5,7 +5,7 @@ So a stream is read once, and all trainers get the same data even if it cannot b
 
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -53,17 +53,24 @@ class Progress(NamedTuple):
 
 def run(
     trainers: Mapping[str, Trainer],
-    pieces: Iterable[Piece],
+    pieces: Iterable[Piece] | Callable[[Sequence[np.ndarray]], Iterable[Piece]],
     progress: Progress | None = None,
     manager: ocp.CheckpointManager | None = None,
 ) -> dict[str, np.ndarray]:
-    """Each trainer's measures, indexed by piece, seed and measure."""
-    runs, pieces = [trainer.start() for trainer in trainers.values()], iter(pieces)
+    """Each trainer's measures, indexed by piece, seed and measure.
+
+    If `pieces` is a function, it gets the measures of each piece that a saved run has had, so that
+    it can cut a stream that has grown where that run cut it.
+    """
+    runs = [trainer.start() for trainer in trainers.values()]
     rows: list[np.ndarray] = []
     position, checksum, saved = 0, 0, manager.latest_step() or 0 if manager else 0
     if manager and saved:
         runs, curves, (checksum,) = checkpoints.restore(manager, saved, (runs, *np.ones((2, 1))))
-        rows, position = list(curves), _skip(pieces, saved, checksum, manager)
+        rows = list(curves)
+    pieces = iter(pieces(tuple(rows)) if callable(pieces) else pieces)
+    if saved:
+        position = _skip(pieces, saved, checksum, manager)
 
     def save() -> float:
         began = time.monotonic()
@@ -93,8 +100,9 @@ def _skip(pieces: Iterator[Piece], count: int, checksum: int, manager: Any) -> i
     had = [(piece.size, piece.checksum) for _, piece in zip(range(count), pieces, strict=False)]
     if len(had) < count or had[-1][1] != checksum:
         raise InputError(
-            f"{manager.directory}: its run had another stream. To resume, give the same batches "
-            "again from the first, in the same order; or checkpoint to a new folder"
+            f"{manager.directory}: its run had another stream or a longer one, or treated some "
+            "batches in another way. To resume, give the same batches again from the first, in the "
+            "same order; or checkpoint to a new folder"
         )
     return sum(size for size, _ in had)
 

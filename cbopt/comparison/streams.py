@@ -1,34 +1,45 @@
-"""Reads a user's stream once, in pieces that a compiled loop can take."""
+"""Reads a user's stream once, a batch at a time."""
 
+import collections
+import dataclasses
+import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, NamedTuple
+import math
+import numbers
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cbopt._core.paths import PyTree, leaves_by_path
-from cbopt.comparison.checkpoints import checksum
-from cbopt.comparison.runner import Piece
 
-_MOST_BYTES = 2**26  # in a piece, unless one batch is larger
+SizeFn = Callable[[PyTree], Any]
 
 
-class Stretch(NamedTuple):
-    """Consecutive batches of one form.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    """A batch as arrays.
 
     Attributes:
-        batches: for each stream, a stack of them. It is padded, so that one program serves all.
-        first: the steps before it.
-        count: its own steps.
-        evaluates: whether the held-out sets are scored after it.
+        arrays: the user's tree.
+        step: the number of batches before it.
+        size: its weight in a mean of scores. Without any, it is neither scored nor learnt.
     """
 
-    batches: Sequence[PyTree]
-    first: int
-    count: int  # type: ignore[assignment]
-    evaluates: bool
+    arrays: PyTree
+    step: int
+    size: float
+
+    @functools.cached_property
+    def form(self) -> tuple[Hashable, ...]:
+        leaves, structure = jax.tree.flatten(self.arrays)
+        return structure, *((x.shape, x.dtype) for x in leaves)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in jax.tree.leaves(self.arrays))
 
 
 def opened(stream: Any) -> tuple[Iterator[PyTree], int | None]:
@@ -76,58 +87,64 @@ def as_arrays(batch: PyTree, label: str) -> PyTree:
     return jax.tree.map(convert, batch)
 
 
-def in_step(streams: Sequence[Iterator[PyTree]], steps: int | None) -> Iterator[list[PyTree]]:
+def measured(given: Iterable[PyTree], size: SizeFn | None, label: str) -> Iterator[Batch]:
+    """Each batch with its size: by default, the length that its arrays' first axes share."""
+    first: list[int] = []
+    for step, tree in enumerate(given):
+        name = f"Batch {step + 1} of {label}"
+        arrays = as_arrays(tree, name)
+        if size is not None:
+            yield Batch(arrays, step, _checked_size(size(arrays), name))
+            continue
+        lengths = [len(x) for x in jax.tree.leaves(arrays) if x.ndim] or [1]
+        first = first or lengths
+        if len(set(first)) == len(set(lengths)) == 1:
+            yield Batch(arrays, step, lengths[0])
+        elif lengths == first:  # Equal batches count the same, whichever axis holds the examples.
+            yield Batch(arrays, step, 1)
+        else:
+            raise ValueError(
+                f"{name} has first axes of the lengths {lengths}, and the first batch had {first}, "
+                "so compare cannot tell how many examples each holds. Say so, as with "
+                "size=lambda batch: len(batch['y'])."
+            )
+
+
+def in_step(streams: Sequence[Iterator[Batch]], steps: int | None) -> Iterator[tuple[Batch, ...]]:
     """At each step, a batch from each stream."""
-    end = object()
-    together = itertools.islice(itertools.zip_longest(*streams, fillvalue=end), steps)
     count = 0
-    for count, batches in enumerate(together, 1):
-        if any(batch is end for batch in batches):
+    for count, batches in enumerate(itertools.islice(itertools.zip_longest(*streams), steps), 1):
+        if None in batches:
             raise ValueError(
                 f"Some seeds' streams end after {count - 1} batches, and others go on."
             )
-        yield [as_arrays(batch, f"Batch {count} of the stream") for batch in batches]
+        yield batches
     if not count:
         raise ValueError("The stream holds no batches. If it is a generator, it may be used up.")
     if steps is not None and count < steps:
         raise ValueError(f"steps is {steps}, but the stream ended after {count} batches.")
 
 
-def pieces(
-    steps: Iterator[list[PyTree]], every: int, ends: Collection[int], is_summed: bool
-) -> Iterator[Piece]:
-    """The first piece has no steps, and the last is evaluated wherever the stream ends."""
-    batches = next(steps, None)
-    group: list[Any] = []
-    done, crc = 0, 0
-
-    def piece(group: list[Any], count: int, evaluates: bool) -> Piece:
-        # A batch of an odd form is often alone, as the last of an epoch is.
-        length = 1 if count == 1 and _form(group[0]) != usual else _most(group[0], every)
-        padded = group + group[-1:] * (length - len(group))
-        stacks = [jax.tree.map(_stack, *own) for own in zip(*padded, strict=True)]
-        return Piece(Stretch(stacks, done - count, count, evaluates), count, crc)
-
-    usual = _form(batches)
-    yield piece([batches], 0, True)
-    while batches is not None:
-        group.append(batches)
-        done, crc = done + 1, checksum(batches, crc) if is_summed else 0
-        batches = next(steps, None)
-        evaluates = batches is None or done % every == 0 or done in ends
-        if evaluates or len(group) == _most(group[0], every) or _form(batches) != _form(group[0]):
-            yield piece(group, len(group), evaluates)
-            group = []
+def with_example(
+    steps: Iterator[tuple[Batch, ...]], delay: int
+) -> tuple[Batch, Iterator[tuple[Batch, ...]]]:
+    """The first batch that is not empty, and all the steps. Raises if it would never be learnt."""
+    read: collections.deque[tuple[Batch, ...]] = collections.deque()
+    for batches in steps:
+        read.append(batches)
+        if len(read) > delay and (example := read[-1 - delay][0]).size:
+            return example, itertools.chain((read.popleft() for _ in range(len(read))), steps)
+    raise ValueError(
+        f"Nothing would be learnt: the stream's {len(read)} batches are empty, or end before the "
+        f"first labels come. delay counts batches, and is {delay}."
+    )
 
 
-def _most(batches: PyTree, every: int) -> int:
-    size = sum(x.nbytes for x in jax.tree.leaves(batches))
-    return max(1, min(every, _MOST_BYTES // max(size, 1)))
-
-
-def _form(batches: PyTree) -> tuple[Any, ...]:
-    leaves, structure = jax.tree.flatten(batches)
-    return structure, [(x.shape, x.dtype) for x in leaves]
+def _checked_size(size: Any, label: str) -> float:
+    number = size.item() if getattr(size, "shape", None) == () else size
+    if not isinstance(number, numbers.Real) or not 0 <= float(number) < math.inf:
+        raise ValueError(f"{label}: size(batch) must be one number, at least 0; got {size!r:.80}.")
+    return float(number)
 
 
 def _on_host(x: Any) -> Any:
@@ -135,7 +152,3 @@ def _on_host(x: Any) -> Any:
     if not isinstance(x, jax.Array) or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return x
     return np.asarray(x) if len(x.sharding.device_set) == 1 else x
-
-
-def _stack(*arrays: Any) -> jax.Array:
-    return jnp.stack(arrays) if isinstance(arrays[0], jax.Array) else jnp.asarray(np.stack(arrays))

@@ -1,47 +1,17 @@
-"""`compare` gives what a loop written by hand gives, and says what it is worth."""
+"""`compare` gives what a loop written by hand gives."""
 
-import json
-
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
-from scipy import stats
 
 import cbopt
-from cbopt.comparison import measures, seeds, streams
+from cbopt.comparison import measures, stacks, stretches
+from tests.keeping.trials import RATES, TARGETS, by_hand, compare, loss
+from tests.marks import few
 
-RNG = np.random.default_rng(0)
-TARGETS = (np.repeat([1.0, -1.0], 6)[:, None, None] + RNG.normal(size=(12, 4, 2)) / 10).astype("f4")
-SETS = {"first": np.ones((3, 2)), "second": [-np.ones((3, 2)), np.zeros((1, 2))]}
-RATES = {"slow": 0.1, "fast": 0.5}
-
-
-def init(key):
-    return jax.random.normal(key, (2,)) / 10
-
-
-def loss(w, y):
-    return jnp.mean((w - y) ** 2)
-
-
-def compare(transformations=None, **options):
-    transformations = transformations or {name: optax.sgd(rate) for name, rate in RATES.items()}
-    usual = {"init": init, "loss": loss, "stream": TARGETS, "held_out": SETS, "every": 5}
-    return cbopt.compare(transformations, **usual | {"seeds": 2} | options)
-
-
-def by_hand(seed, rate, stream):
-    w = np.asarray(init(jax.random.split(jax.random.key(seed), 3)[0]))
-    path, online = [w], []
-    for y in stream:
-        online.append(np.mean((w - y) ** 2))
-        path.append(w := w - rate * (w - y.mean(0)))
-    return np.array(path), np.array(online)
+RAGGED = [y[:size] for y, size in zip(TARGETS, [4, 4, 4, 3, 4, 3, 0, 4, 4, 4, 4, 3], strict=True)]
 
 
 def reusing_a_buffer(batches):
@@ -51,28 +21,29 @@ def reusing_a_buffer(batches):
         yield buffer[: len(batch)]
 
 
-RAGGED = [y[: 3 if i in (3, 11) else 4] for i, y in enumerate(TARGETS)]
-
-
+@pytest.mark.parametrize("delay", [0, 2])
 @pytest.mark.parametrize(
     ("given", "batches"),
     [
         (lambda: TARGETS, lambda seed: TARGETS),
         (lambda: reusing_a_buffer(RAGGED), lambda seed: RAGGED),
-        (lambda: lambda seed: list(TARGETS + seed), lambda seed: TARGETS + seed),
+        (lambda: lambda seed: np.roll(TARGETS, seed, 0), lambda seed: np.roll(TARGETS, seed, 0)),
     ],
 )
-def test_it_equals_a_loop_in_numpy(given, batches, monkeypatch, capsys):
-    monkeypatch.setattr(streams, "_MOST_BYTES", 100)
-    result = compare(stream=given(), ends={"first": 6}, seeds=[3, 7])
-    assert result.steps.tolist() == [0, 5, 6, 10, 12] and "step 12" in capsys.readouterr().err
+def test_it_equals_a_loop_in_numpy(given, batches, delay, monkeypatch, capsys):
+    monkeypatch.setattr(stacks, "_MOST_BATCHES", 2)
+    monkeypatch.setattr(stretches, "_MOST_BYTES", 150)
+    result = compare(stream=given(), delay=delay, ends={"first": 6}, seeds=[3, 7])
+    assert result.steps.tolist() == [0, 5, 6 + delay, 10, 12]
+    assert "step 12" in capsys.readouterr().err
     for name, rate in RATES.items():
         for index, seed in enumerate([3, 7]):
-            path, online = by_hand(seed, rate, batches(seed))
+            path, totals = by_hand(seed, rate, batches(seed), delay)
+            sizes = np.array([len(y) for y in batches(seed)])
             first = np.mean((path[result.steps] - 1) ** 2, 1)
             second = np.mean(0.75 * (path[result.steps] + 1) ** 2 + path[result.steps] ** 2 / 4, 1)
             expected = {
-                "online": online.mean(),
+                "online": totals.sum() / sizes.sum(),
                 "held_out": (first[-1] + second[-1]) / 2,
                 "forgetting": first[-1] - first.min(),
                 "backward_transfer": first[2] - first[-1],
@@ -80,62 +51,74 @@ def test_it_equals_a_loop_in_numpy(given, batches, monkeypatch, capsys):
             }
             found = {measure: x[index] for measure, x in result.summary[name].items()}
             assert found == pytest.approx(expected, rel=1e-4)
-            periods = [part.mean() for part in np.split(online, [5, 6, 10])]
+            periods = np.divide(*(np.add.reduceat(x, result.steps[:-1]) for x in (totals, sizes)))
             np.testing.assert_allclose(result.online[name][index], periods, rtol=1e-4)
             np.testing.assert_allclose(result.held_out[name]["second"][index], second, rtol=1e-4)
 
 
-def test_every_float_of_a_plain_tree_is_trained_and_a_line_search_gets_its_values():
-    def loss(tree, y):
-        return (tree["params"]["w"] - 1) ** 2 + (tree["bias"] - 2) ** 2
+def test_several_scores_and_a_fixed_predictor_with_late_labels():
+    errors = {"squared": lambda x: x**2, "absolute": abs}
+    result = compare(
+        {"slow": optax.sgd(0.1)},
+        stream=RAGGED,
+        delay=2,
+        predict=lambda w, y: jnp.broadcast_to(w, y.shape),
+        score={name: lambda z, y, f=f: f(z - y).mean() for name, f in errors.items()},
+        higher_is_better=False,
+        fixed={"last": lambda last, y: last[-1]},
+    )
+    # The empty batch 6 brings no label.
+    labels = [np.zeros(2)] * 3 + [RAGGED[i][-1] for i in (0, 1, 2, 3, 4, 5, 5, 7, 8, 9)]
+    for name, guesses in {"last": labels, "slow": by_hand(1, 0.1, RAGGED, 2)[0]}.items():
+        misses = np.concatenate([guess - y for guess, y in zip(guesses, RAGGED, strict=False)])
+        for score, error in errors.items():
+            own = result.scores[score]
+            assert own.summary[name]["online"][1] == pytest.approx(error(misses).mean(), rel=1e-5)
+            expected = error(guesses[-1] - 1).mean()
+            assert own.held_out[name]["first"][1, -1] == pytest.approx(expected, rel=1e-5)
+    assert result.summary is result.scores["squared"].summary
+    assert "| absolute" in result.table() and len(result.to_dict()["scores"]) == 2
 
-    start = {"params": {"w": jnp.zeros(())}, "bias": 0.0}
-    result = compare({"polyak": optax.polyak_sgd()}, init=lambda key: start, loss=loss, seeds=1)
-    assert result.summary["polyak"]["held_out"] == pytest.approx(5 / 4**12, rel=0.01)
-    assert "One seed cannot" in result.table()
+
+def test_a_batchs_size_is_never_guessed():
+    batches = [{"a": np.ones(3), "y": np.full(n, y)} for n, y in [(99, 1.0), (1, 0.0)]]
+    options = {
+        "transformations": {"still": optax.sgd(0.0)},
+        "loss": lambda w, batch: batch["y"].mean(),
+        "stream": batches,
+        "held_out": {"same": batches},
+    }
+    with pytest.raises(ValueError, match="cannot tell how many examples"):
+        compare(**options)
+    summary = compare(**options, size=lambda batch: len(batch["y"])).summary["still"]
+    assert [summary["online"][0], summary["held_out"][0]] == pytest.approx([0.99, 0.99])
+
+
+def test_an_average_and_a_schedule_free_optimizer_are_scored_at_their_evaluation_weights():
+    free = optax.contrib.schedule_free_sgd(0.5)
+    result = compare({"mean": cbopt.average(optax.sgd(0.5)), "free": free}, seeds=1)
+    path, _ = by_hand(0, 0.5, TARGETS)
+    means = np.array([path[0], *(path[1 : t + 1].mean(0) for t in range(1, 13))])
+    expected = np.mean((means[:-1, None] - TARGETS) ** 2)
+    assert result.summary["mean"]["online"][0] == pytest.approx(expected, rel=1e-5)
+
+    def step(carry, y):
+        return cbopt.step(free, *carry, jax.grad(loss)(carry[0], y)), None
+
+    start = jnp.float32(path[0])
+    (params, state), _ = jax.lax.scan(step, (start, free.init(start)), TARGETS)
+    served = {"mean": means[-1], "free": optax.contrib.schedule_free_eval_params(state, params)}
+    for name, w in jax.device_get(served).items():
+        assert result.held_out[name]["first"][0, -1] == pytest.approx(np.mean((w - 1) ** 2), 1e-5)
 
 
 def test_the_measures_of_a_small_table():
     curves = {"a": [[10, 90, 40, 60]], "b": [[10, 20, 70, 75]], "c": [[10, 30, 10, 80]]}
     steps, curves = np.arange(4), {name: np.array(x, float) for name, x in curves.items()}
-    found = measures.keeping(steps, curves, {"a": 1, "b": 2, "c": 3}, 1)
+    found = measures.keeping(steps, curves, {"a": 1, "b": 2, "c": 3}, True)
     assert [x.item() for x in found.values()] == pytest.approx([215 / 3, 15, -12.5, 190 / 3])
-    found = measures.keeping(steps, curves, {}, 1)
+    found = measures.keeping(steps, curves, {}, True)
     assert [x.item() for x in found.values()] == pytest.approx([215 / 3, 10, -10, 65])
-
-
-def test_noise_is_a_paired_t_test():
-    samples = [RNG.normal(1.2, size=size) for size in (2, 3, 5, 9) for _ in range(10)]
-    expected = [stats.ttest_1samp(x, 0).pvalue > 0.05 for x in samples]
-    assert [*map(seeds.is_noise, samples)] == expected and len(set(expected)) == 2
-
-
-def test_the_table_and_the_plot_tell_noise_and_divergence_and_keep_names_as_text(tmp_path):
-    odd = r"_a|b $\x$"
-    contenders = {
-        "plain": optax.sgd(0.1),
-        odd: optax.sgd(0.5),
-        "twin": optax.sgd(0.1),
-        "noisy": lambda key: optax.chain(optax.add_noise(1e-4, 0, key), optax.sgd(0.1)),
-        "wild": optax.sgd(1e12),
-    }
-    result = compare(contenders, held_out={odd: SETS["first"]}, seeds=4)
-    rows = {row.split(" | ")[0][2:].strip(): row for row in result.table().splitlines()}
-    online = rows[r"\_a\|b \$\\x\$ − plain"].split(" | ")[1]
-    differences = result.summary[odd]["online"] - result.summary["plain"]["online"]
-    shown = [float(online.split()[i]) for i in (0, 2)]
-    assert shown == pytest.approx([differences.mean(), stats.sem(differences)], abs=1e-4)
-    assert "better" in online and "worse" in rows[r"\_a\|b \$\\x\$ − plain"].split(" | ")[3]
-    assert rows["twin − plain"].count("same") == rows["wild"].count("diverged") == 4
-    assert "noise" in rows["noisy − plain"] and "seed 3 by step 5" in result.table()
-    data = json.loads(json.dumps(result.to_dict(), allow_nan=False))
-    assert data["summary"]["wild"]["online"] == [None] * 4 and data["diverged"]["plain"] == {}
-    figure = result.plot()
-    figure.savefig(tmp_path / "plot.png", dpi=30)
-    assert [text.get_text() for text in figure.legends[0].get_texts()][1::3] == [
-        odd,
-        "wild (diverged)",
-    ]
 
 
 def test_a_bad_batch_that_the_optimizer_skips_is_no_divergence():
@@ -144,29 +127,35 @@ def test_a_bad_batch_that_the_optimizer_skips_is_no_divergence():
         {"bare": optax.sgd(0.1), "safe": optax.apply_if_finite(optax.sgd(0.1), 3)}, stream=stream
     )
     assert result.diverged == {"bare": {0: 5, 1: 5}, "safe": {}} and "up to 1 of" in result.table()
-    expected = by_hand(0, 0.1, np.delete(TARGETS, 4, 0))[1].mean()
+    expected = by_hand(0, 0.1, np.delete(TARGETS, 4, 0))[1].mean() / 4
     assert result.summary["safe"]["online"][0] == pytest.approx(expected, rel=1e-4)
 
 
-def test_replay_and_keywords_reach_the_transformation():
-    def update(grads, state, params, *, scale, **_):
-        return -scale * grads, state
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", few([3, 0]))
+def test_replay_and_the_learnt_batchs_keywords_reach_the_transformation(delay):
+    def update(grads, state, params, *, goal, **_):
+        return (goal - params) / 2, state
 
-    tx = optax.GradientTransformationExtraArgs(lambda _: (), update)
-    result = compare(
-        {"plain": tx, "replay": tx}, replay={"replay": 50}, extra=lambda y: {"scale": 0.5}
-    )
-    expected = by_hand(0, 0.5, TARGETS)[1].mean()
-    assert result.summary["plain"]["online"][0] == pytest.approx(expected, rel=1e-4)
-    plain, replayed = (result.held_out[name]["first"][:, -1] for name in ("plain", "replay"))
+    told = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    candidates = {"told": told, "replay": optax.sgd(0.5)}
+    options = {"replay": {"replay": 50}, "extra": lambda y: {"goal": y.mean(0)}}
+    result = compare(candidates, delay=delay, **options)
+    expected = by_hand(0, 0.5, TARGETS, delay)[1].mean() / 4
+    assert result.summary["told"]["online"][0] == pytest.approx(expected, rel=1e-4)
+    plain, replayed = (result.held_out[name]["first"][:, -1] for name in candidates)
     assert (replayed < 0.6 * plain).all()
+    if delay:  # Late labels change when a batch is learnt, and neither its draws nor its keys.
+        prompt = compare(candidates, steps=12 - delay, **options).summary["replay"]["held_out"]
+        np.testing.assert_allclose(result.summary["replay"]["held_out"], prompt, rtol=1e-6)
 
 
 def test_replayed_is_the_number_of_old_examples_in_a_batch():
     options = {
         "init": lambda key: jnp.zeros(()),
-        "loss": lambda w, y: -w * len(y),  # So a step adds the number of examples to w.
+        "loss": lambda w, y: -w * len(y) + 0 * y[4:].max(),  # So a step adds that many to w.
         "score": lambda w, y: w,
+        "higher_is_better": True,
         "stream": [jnp.ones(4)] * 3,
         "held_out": {"any": jnp.ones(1)},
         "seeds": 1,
@@ -179,90 +168,43 @@ def test_replayed_is_the_number_of_old_examples_in_a_batch():
         cbopt.compare(both, replay={"as many": 9}, **options)
 
 
-@pytest.mark.slow
-def test_it_resumes_to_the_same_bits_and_refuses_another_run(tmp_path, capsys):
-    def broken():
-        yield from TARGETS[:8]
-        raise KeyboardInterrupt
-
-    def run(rate=0.1, **options):
-        tx = lambda key: cbopt.plastic(cbopt.adam(rate), key=key)  # noqa: E731
-        return compare({"a": tx}, replay={"a": 9}, **options).to_dict()
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("cbopt.comparison.runner._SECONDS_BETWEEN_SAVES", 0)
-        patch.setattr("cbopt.comparison.runner._WORK_PER_SAVE", 0)
-        run(stream=broken(), checkpoint=tmp_path)
-    assert run(checkpoint=tmp_path) == run() == run(checkpoint=tmp_path)
-    assert "Resuming after step 5/12" in capsys.readouterr().err
-    for change, words in [
-        ({"rate": 0.2}, "transformation of 'a'"),
-        ({"init": lambda key: 2 * init(key)}, "transformation of 'a'"),
-        ({"stream": TARGETS[::-1]}, "another stream"),
-        ({"stream": TARGETS[:5]}, "another stream"),
-        ({"seeds": 3}, "seeds was"),
-    ]:
-        with pytest.raises(ValueError, match=words):
-            run(checkpoint=tmp_path, **change)
+@pytest.fixture
+def compilations(monkeypatch):
+    made, compile_ = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda x: made.append(x) or compile_(x))
+    return made
 
 
-class Normed(nn.Module):
-    @nn.compact
-    def __call__(self, x, train):
-        x = nn.BatchNorm(not train, momentum=0.5)(x)
-        return nn.Dense(1)(nn.Dropout(0.1, deterministic=not train)(nn.relu(nn.Dense(8)(x))))
+def test_a_second_comparison_compiles_nothing_unless_what_it_computes_has_changed(compilations):
+    scale, traces = [1.0], []
+
+    def scaled(w, y):
+        traces.append(y.shape)
+        return scale[0] * loss(w, y)
+
+    def online():
+        compilations.clear()
+        traces.clear()
+        return compare(loss=scaled, held_out=None, seeds=1).summary["slow"]["online"][0]
+
+    first = online()
+    assert online() == first and not compilations
+    assert len(traces) == 3  # For its state, its gradient and its score; not for each candidate.
+    scale[0] = 2.0
+    assert online() == pytest.approx(by_hand(0, 0.2, TARGETS)[1].mean() / 2, rel=1e-5)
+    assert len(compilations) == len(RATES)
 
 
-def in_linen():
-    def loss(variables, x, key):
-        y, state = Normed().apply(variables, x, True, mutable="batch_stats", rngs={"dropout": key})
-        return jnp.mean((y - 1) ** 2), state
-
-    mean = lambda variables, x: variables["batch_stats"]["BatchNorm_0"]["mean"].mean()  # noqa: E731
-    return lambda key: Normed().init(key, jnp.ones((1, 2)), False), loss, mean
-
-
-def in_nnx():
-    def init(key):
-        rngs = nnx.Rngs(key)
-        norm, drop = nnx.BatchNorm(2, momentum=0.5, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
-        layers = nnx.Linear(2, 8, rngs=rngs), nnx.relu, drop, nnx.Linear(8, 1, rngs=rngs)
-        return nnx.Sequential(norm, *layers)
-
-    return init, lambda m, x: jnp.mean((m(x) - 1) ** 2), lambda m, x: m.layers[0].mean[...].mean()
-
-
-def in_equinox():
-    class Model(eqx.Module):
-        mlp: eqx.nn.MLP
-        index: eqx.nn.StateIndex
-
-        def __init__(self, key):
-            self.mlp, self.index = eqx.nn.MLP(2, 1, 8, 1, key=key), eqx.nn.StateIndex(jnp.zeros(()))
-
-    def loss(both, x):
-        model, state = both
-        state = state.set(model.index, (state.get(model.index) + x.mean()) / 2)
-        return jnp.mean((jax.vmap(model.mlp)(x) - 1) ** 2), (None, state)
-
-    return eqx.nn.make_with_state(Model), loss, lambda both, x: both[1].get(both[0].index)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("library", [in_linen, in_nnx, in_equinox])
-def test_models_train_and_keep_their_state(library, tmp_path):
-    init, loss, mean = library()
-    key = jax.random.key(0)
-    alone = lambda model, x: jax.tree.leaves(loss(model, x, *[key][: library is in_linen]))[0]  # noqa: E731
-    units = cbopt.find_units(alone, init(key), TARGETS[0])
-    tx = lambda key: cbopt.continual_backprop(optax.adamw(0.05, weight_decay=1.0), units, key=key)  # noqa: E731
-    options = {"init": init, "loss": loss, "units": units, "held_out": {"x": TARGETS[-1]}}
-    curve = compare({"tx": tx}, **options).held_out["tx"]["x"]
-    assert (curve[:, -1] < curve[:, 0] / 2).all()
-    expected = sum(x.mean() / 2**age for age, x in enumerate(TARGETS[::-1], 1))
-    for _ in range(2):  # The second call restores.
-        result = compare({"tx": tx}, **options, score=mean, checkpoint=tmp_path)
-        np.testing.assert_allclose(result.summary["tx"]["held_out"], expected, rtol=1e-5)
+@pytest.mark.parametrize("delay", [0, 1])
+def test_alternating_shapes_are_stacked_once_and_compiled_once_each(
+    delay, compilations, monkeypatch
+):
+    rows, stack = [], stacks._stack
+    monkeypatch.setattr(stacks, "_stack", lambda *x: rows.append(len(x)) or stack(*x))
+    stream = [TARGETS[0, : 1 + step % 2] for step in range(100)]
+    compare({"a": optax.sgd(0.25)}, stream=stream, delay=delay, every=100, held_out=None)
+    assert rows == [100, 100]
+    assert sum("buffer_donor" in (t := x.as_text()) or "aliasing" in t for x in compilations) == 2
 
 
 @pytest.mark.parametrize(
@@ -287,6 +229,20 @@ def test_models_train_and_keep_their_state(library, tmp_path):
         ({"replay": {"quick": 5}}, "transformations has only"),
         ({"seeds": [1, 1]}, "different"),
         ({"every": 0}, "at least 1"),
+        ({"delay": -1}, "at least 0"),
+        ({"delay": 12}, "Nothing would be learnt"),
+        ({"stream": [np.ones((0, 2))]}, "Nothing would be learnt"),
+        ({"held_out": {"none": np.ones((0, 2))}}, "no examples"),
+        ({"size": lambda y: -1}, "at least 0"),
+        ({"score": {}}, "score is empty"),
+        ({"score": {"a": loss}, "higher_is_better": {"b": True}}, "scores are"),
+        ({"score": lambda w, y: {"a": w[0]}, "higher_is_better": True}, "dict of functions"),
+        ({"fixed": {"zero": lambda last, y: 0}}, "both predict"),
+        ({"fixed": {"slow": lambda last, y: 0}}, "Rename"),
+        (
+            {"fixed": {"a": lambda last, y: y[:, :1]}, "predict": jnp.add, "score": loss},
+            r"has the shape \(3, 1\)",
+        ),
     ],
 )
 def test_bad_input_is_refused(options, words):

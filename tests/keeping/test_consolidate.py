@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import cbopt
+from tests.marks import few
 from tests.plasticity.networks import KEY, ROUTES, mlp, noise_like
 
 RNG = np.random.default_rng(0)
@@ -59,7 +60,7 @@ def test_the_rule(kind, route):
     assert optax.tree.norm(optax.tree.sub(params, by_hand(kind, 0.1, 0, 0.5)[0])) > 0.1
 
 
-@pytest.mark.parametrize("kind", ["fisher", "path"])
+@pytest.mark.parametrize("kind", few(["fisher", "path"]))
 def test_the_scale_of_the_loss_drops_out_and_a_rate_of_zero_moves_nothing(kind):
     @jax.jit
     def run(scale, last_rate=0.1, tasks=TASKS):
@@ -133,7 +134,7 @@ def test_it_finds_each_change_and_no_other_and_keeps_the_old_tasks():
     assert permuted(cbopt.consolidate(ADAM), False, permutes=False)[1].ended == 0
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_told", [True, False])
 def test_plastic_does_not_undo_what_it_protects(is_told):
     adam, units = optax.adam(0.1), mlp((24, 24, 6))[1]
@@ -155,18 +156,21 @@ def test_plastic_does_not_undo_what_it_protects(is_told):
 def test_the_pull_of_an_inferred_change_fades():
     tx, params = cbopt.consolidate(optax.sgd(1e-3)), jnp.full(1, 2.0)
 
+    @jax.jit
     def pull(age, is_told):
         state = tx.init(jnp.ones(1))._replace(importance=jnp.ones(1), is_told=jnp.array(is_told))
         state = state._replace(count=jnp.int32(100 + age), age=jnp.int32(age))
-        return 1.9 - cbopt.step(tx, params, state, jnp.full(1, 100.0))[0].item()
+        return 1.9 - cbopt.step(tx, params, state, jnp.full(1, 100.0))[0][0]
 
     pace = 0.1 / 1.9  # The weight is 0.9 from its anchor.
     expected = [0.9 * s / (1 + s) for s in (pace, pace, pace / 10)]
-    assert [pull(49, False), pull(999, True), pull(999, False)] == pytest.approx(expected, rel=1e-3)
+    np.testing.assert_allclose([pull(49, False), pull(999, True), pull(999, False)], expected, 1e-3)
 
 
-@pytest.mark.parametrize("kind", ["fisher", "path"])
-@pytest.mark.parametrize("is_outside", [True, False])
+@pytest.mark.parametrize(
+    ("is_outside", "kind"),
+    few([(True, "fisher"), (False, "path"), (True, "path"), (False, "fisher")]),
+)
 def test_a_replaced_unit_has_no_importance_left(is_outside, kind):
     def redo(inner):
         return cbopt.redo(inner, UNITS, key=KEY, replace_every=9, moments="keep")
@@ -199,3 +203,25 @@ def test_bad_input_is_refused(options, task, words):
     with pytest.raises(ValueError, match=words):
         tx = cbopt.consolidate(ADAM, **options)
         tx.update(PARAMS, tx.init(PARAMS), PARAMS, task=task)
+
+
+def test_in_bfloat16_small_steps_go_as_far_as_the_rule_says():
+    """The pull balances a steady push at the weights' size over the strength."""
+    start = jnp.asarray(0.02 * np.random.default_rng(1).normal(size=1024), jnp.bfloat16)
+    tx = cbopt.consolidate(cbopt.sgd(1e-5), strength=10.0)
+
+    def step(index, run):
+        push = jnp.full_like(start, jnp.where(index < 2, 2 * index - 1, -1))
+        return cbopt.step(tx, *run, push, task=jnp.int32(index >= 2))
+
+    end, state = jax.lax.fori_loop(0, 1000, step, (start, tx.init(start)))
+    distance = np.mean(np.float32(end) - np.float32(state.anchor))
+    assert distance == pytest.approx(0.02 / 10, rel=0.15)
+
+
+def test_the_summary_counts_tasks_and_steps():
+    _, state = train(cbopt.consolidate(optax.sgd(0.1), strength=4.0))
+    expected = {"tasks_ended": 2, "steps_in_task": 3, "firmness": 4}
+    assert cbopt.diagnostics.summary(state=state) == {
+        f"consolidate/{name}": value for name, value in expected.items()
+    }

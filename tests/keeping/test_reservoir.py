@@ -1,9 +1,5 @@
 """The memory is a uniform sample, and replays uniformly from it."""
 
-import os
-import subprocess
-import sys
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -13,6 +9,7 @@ from scipy import stats
 
 import cbopt
 from tests import contract
+from tests.marks import few
 
 KEY = jax.random.key(0)
 
@@ -30,7 +27,7 @@ def over_seeds(seeds, *arguments, **options):
     return jax.jit(jax.vmap(lambda k: run(k, *arguments, **options)))(jax.random.split(KEY, seeds))
 
 
-@pytest.mark.parametrize(("capacity", "size"), [(10, 4), (3, 20)])
+@pytest.mark.parametrize(("capacity", "size"), few([(10, 4), (3, 20)]))
 def test_every_example_is_equally_likely_to_be_kept_and_replayed(capacity, size):
     memory, mixed = over_seeds(4000, jnp.arange(1, 41).reshape(-1, size), capacity, 1)
     kept, replayed = np.asarray(memory.examples["id"]), np.asarray(mixed["id"][:, :, -1])
@@ -44,7 +41,7 @@ def test_every_example_is_equally_likely_to_be_kept_and_replayed(capacity, size)
         chex.assert_trees_all_equal(batch, numbered(batch["id"]))
 
 
-@pytest.mark.parametrize("seen", [2**31 - 2**16, 2**32 - 2**16, 2**33])
+@pytest.mark.parametrize("seen", few([2**32 - 2**16, 2**31 - 2**16, 2**33]))
 def test_the_chance_stays_right_beyond_32_bits(seen):
     capacity, count = 2**22, 2**14
     memory = cbopt.reservoir(jnp.ones(1, bool), capacity=capacity, key=KEY)
@@ -57,7 +54,7 @@ def test_the_chance_stays_right_beyond_32_bits(seen):
     assert stats.binomtest(int(memory.examples.sum()), capacity, share).pvalue > 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_tiny_chance_is_not_rounded_up():
     """Of 2²⁴ examples, a float32 uniform would admit about two here, and the rule 2⁻¹⁶."""
     memory = cbopt.reservoir(jnp.ones(1, bool), capacity=1, key=KEY)
@@ -66,7 +63,7 @@ def test_a_tiny_chance_is_not_rounded_up():
     assert not jax.lax.scan(step, memory, length=2**16)[0].examples.any()
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", few([True, False]))
 def test_the_batch_comes_first_and_the_shapes_never_change(x64):
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
         stream = jnp.arange(1, 13, dtype=jnp.int32).reshape(4, 3)
@@ -92,10 +89,24 @@ def test_a_donated_memory_is_not_copied():
     assert temporary_bytes(100_003) < 20_000
 
 
+def test_an_empty_batch_gets_old_examples_if_there_are_any():
+    none, mix = numbered(jnp.arange(0)), jax.jit(lambda memory, batch: memory.mix(batch, 50))
+    empty = cbopt.reservoir(none, capacity=5, key=KEY)
+    filled = jax.jit(lambda: empty.mix(numbered(jnp.arange(1, 4)))[1])()
+    mixed, after = mix(filled, none)
+    assert len(mixed["id"]) == 50 and set(mixed["id"].tolist()) == {1, 2, 3}
+    chex.assert_trees_all_equal(after[:2], filled[:2])
+    assert jax.eval_shape(empty.mix, none)[0]["id"].shape == (0,)
+    with pytest.raises(ValueError, match="nothing to replay"):
+        empty.mix(none, 50)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="nothing to replay"):
+        jax.block_until_ready(mix(empty, none))
+
+
 def test_it_resumes_bit_for_bit():
-    memory, _ = run(KEY, jnp.arange(12).reshape(4, 3), 5)
-    batch = numbered(jnp.arange(7))  # of another size
-    chex.assert_trees_all_equal(contract.round_trip(memory).mix(batch), memory.mix(batch))
+    mix = jax.jit(lambda memory: memory.mix(numbered(jnp.arange(7))))
+    _, memory = mix(cbopt.reservoir(numbered(jnp.arange(3)), capacity=5, key=KEY))
+    chex.assert_trees_all_equal(mix(contract.round_trip(memory)), mix(memory))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +116,6 @@ def test_it_resumes_bit_for_bit():
         ({"x": np.ones((2, 3), "i4")}, "got int32"),
         ({"z": np.ones((2, 3))}, "for batches like"),
         ({"x": np.ones((2, 3)), "y": np.ones(3)}, "equally many"),
-        ({"x": np.ones((0, 3))}, "at least one example"),
         ({"x": np.ones((2, 3)), "task": 1}, "'task' is 1"),
         ({"x": np.array(["a"])}, "array of numbers"),
     ],
@@ -122,10 +132,3 @@ def test_another_form_is_refused(batch, words):
 def test_a_capacity_that_cannot_be_is_refused(capacity, words):
     with pytest.raises(ValueError, match=words):
         cbopt.reservoir(np.ones((1, 10**5)), capacity=capacity, key=KEY)
-
-
-@pytest.mark.slow
-def test_on_meshes():
-    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count=4"
-    command = [sys.executable, "-m", "tests.keeping.on_meshes"]
-    subprocess.run(command, env=os.environ | {"XLA_FLAGS": flags}, check=True)
