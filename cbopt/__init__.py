@@ -2,8 +2,10 @@
 
 from cbopt import diagnostics, extend, fused, schedules
 from cbopt._core.matrices import Matrix
-from cbopt._core.stepping import step
+from cbopt.accumulation import accumulate
 from cbopt.adoption.adopt import adopt_state
+from cbopt.adoption.pickles import load_pickle
+from cbopt.averaging import average, evaluation_params
 from cbopt.clipping import clip_by_tensor_norm
 from cbopt.comparison.compare import compare
 from cbopt.health.probe import probe
@@ -16,6 +18,7 @@ from cbopt.optimizers.adan import adan
 from cbopt.optimizers.groups import by_path
 from cbopt.optimizers.lamb import lamb
 from cbopt.optimizers.lbfgs import lbfgs
+from cbopt.optimizers.lifelong.optimizer import lifelong
 from cbopt.optimizers.lion import lion
 from cbopt.optimizers.muon import muon
 from cbopt.optimizers.rmsprop import rmsprop
@@ -39,7 +42,10 @@ from cbopt.plasticity.methods.snr import snr
 from cbopt.plasticity.methods.trac import trac
 from cbopt.plasticity.replacement.repeating import repeat_reset
 from cbopt.plasticity.replacement.reporting import report
+from cbopt.plasticity.reset_units import reset_units
 from cbopt.replay import reservoir
+from cbopt.standardizing import standardizer
+from cbopt.training_step import step
 from cbopt.units.declare import Axis, Units
 from cbopt.units.finding.find import find_units
 from cbopt.units.finding.matrices import find_matrices
@@ -54,6 +60,7 @@ __all__ = [
     "Health",
     "Matrix",
     "Units",
+    "accumulate",
     "activation_stats",
     "adafactor",
     "adagrad",
@@ -61,6 +68,7 @@ __all__ = [
     "adamw",
     "adan",
     "adopt_state",
+    "average",
     "by_path",
     "chain",
     "check",
@@ -71,6 +79,7 @@ __all__ = [
     "continual_backprop",
     "cpu_kernels",
     "diagnostics",
+    "evaluation_params",
     "extend",
     "find_matrices",
     "find_units",
@@ -79,7 +88,9 @@ __all__ = [
     "l2_init",
     "lamb",
     "lbfgs",
+    "lifelong",
     "lion",
+    "load_pickle",
     "muon",
     "normalize_and_project",
     "observe",
@@ -91,6 +102,7 @@ __all__ = [
     "report",
     "reservoir",
     "reset_layers",
+    "reset_units",
     "rewind",
     "rmsprop",
     "schedules",
@@ -98,6 +110,7 @@ __all__ = [
     "sgd",
     "shrink_and_perturb",
     "snr",
+    "standardizer",
     "step",
     "trac",
 ]

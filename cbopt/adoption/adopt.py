@@ -2,176 +2,201 @@
 
 import dataclasses
 import functools
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import optax
 
 from cbopt._core.paths import PyTree, leaf_paths, nearest, replace_leaves
-from cbopt.adoption import arrays, leaf_lists, matching, packing
+from cbopt.adoption import (
+    counts,
+    leaf_lists,
+    lifelong,
+    losses,
+    meanings,
+    memories,
+    packing,
+    pairing,
+    trials,
+    vetting,
+)
 from cbopt.adoption.carrying import Carrier
+from cbopt.adoption.handover import Handover, handover
+from cbopt.adoption.ledger import Ledger, Report
+from cbopt.adoption.origins import Origin, Origins
 from cbopt.adoption.parts import Entry, Part, below, parts_of
-from cbopt.adoption.releases import is_method_state
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.moments.roles import Role
-
-_MOMENTS = {"mu", "nu", "trace", "sum_of_squares"}
-_SHOWN = 4
+from cbopt.replay import Reservoir
 
 
 def adopt_state(
-    tx: optax.GradientTransformation, params: PyTree, saved: Any, *, drop: Sequence[str] = ()
-) -> optax.OptState:
-    """`tx.init(params)`, filled with all that `saved` holds.
+    tx: optax.GradientTransformation | Reservoir,
+    params: PyTree,
+    saved: Any,
+    *,
+    origins: Mapping[str, Origin] | None = None,
+    drop: Sequence[str] = (),
+    report: Callable[[Report], Any] | None = None,
+) -> Any:
+    """`tx.init(params)`, filled with all in `saved` that means the same to `tx`.
 
     Use it to open a state of an earlier release, to add or change a method in a running job, to go
-    on with a model that has grown, or to change the optimizer's format. What `tx` has anew starts
-    afresh, and its schedules go on from the saved count. What has no place in it is refused by
-    name. If the utility has changed, units keep their ages and are rated anew, which is logged.
-
-    A tensor grows at the end of its axes. Its old entries step as before, and its new ones get
-    second moments like the larger of their peers'.
+    on with a model that has been edited, or to change the optimizer's format. What `tx` has anew
+    starts afresh, and its schedules go on from the saved count. What `tx` or `params` state, such
+    as an injected rate, wins over the saved value. What has no place, or may mean something else,
+    is refused, and the error gives the argument that settles it.
 
     Args:
-        tx: any optax transformation.
-        params: the parameters to go on with.
-        saved: a state that is live, unpickled, or restored without a target by orbax or
-            `flax.serialization`; or a list of its leaves, in order.
+        tx: any optax transformation. Or an empty `reservoir`, to go on with another capacity.
+        params: the parameters to go on with; `None` for a reservoir.
+        saved: a state that is live, read by `load_pickle`, or restored without a target by orbax
+            or `flax.serialization`; or a list of its leaves, in order.
+        origins: by path in `params`, where a tensor or a whole layer comes from: its saved path,
+            `None` if it is new, `{axis: rows}` with the saved index of each row and -1 for a new
+            one, or a pair of a path and such a dict. Other tensors keep their paths, and may grow
+            at the end of their axes. A key `"state/<path>"` says the same of a member of `tx`.
         drop: the paths in `saved` to give up, as the refusal names them.
+        report: a function, such as `print`. It gets a named tuple of the paths that were
+            `carried`, `converted`, started `afresh` and `dropped`.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp, optax
-        >>> params, old = jnp.ones(2), optax.adamw(1e-3)
-        >>> _, saved = old.update(jnp.array([2.5, -5.0]), old.init(params), params)
+        >>> params, old = {"w": jnp.ones(2)}, optax.adamw(1e-3)
+        >>> _, saved = old.update({"w": jnp.array([2.5, -5.0])}, old.init(params), params)
         >>> tx = cbopt.l2_init(cbopt.adamw(1e-3, state_dtype=jnp.bfloat16), strength=0.1)
-        >>> state = cbopt.adopt_state(tx, jnp.ones(3), saved).inner_state
-        >>> int(state.count), state.mu.tolist()
-        (1, [0.25, -0.5, 0.0])
+        >>> origins = {"w": {0: [1, -1, 0]}}
+        >>> state = cbopt.adopt_state(tx, {"w": jnp.ones(3)}, saved, origins=origins, report=print)
+        carried: 'inner_state/count'
+        converted: 'inner_state/mu/w', 'inner_state/nu/w'
+        afresh: 'anchor/w'
+        dropped: none
+        >>> state.inner_state.mu["w"].tolist()
+        [-0.5, 0.0, 0.25]
     """
+    if isinstance(tx, Reservoir):
+        if params is not None or origins or drop or report:
+            raise ValueError("For a reservoir, the whole call is adopt_state(empty, None, saved).")
+        return memories.adopted(tx, saved)
     if not callable(getattr(tx, "init", None)):
         raise ValueError(
             f"tx must be an optax transformation, not a {type(tx).__name__}. The order is "
             "adopt_state(tx, params, saved)."
         )
-    target = tx.init(params)
-    by_name, saved = packing.unpacked(target), packing.unpacked(_as_tree(saved, target), target)
+    drop = [drop] if isinstance(drop, str) else list(drop)
+    target, saved = tx.init(params), _optimizers_own(saved)
+    # A list takes its names from `tx`, so it has to be from the same optimizer.
+    is_list = leaf_lists.is_leaf_list(saved)
+    saved = packing.unpacked(leaf_lists.named(saved, target) if is_list else saved, target)
+    by_name = packing.unpacked(target)
+
     new = parts_of(by_name)
-    old = parts_of(saved, lambda part: any(matching.fits(part, x) for x in new))
-    old = _without(old, [drop] if isinstance(drop, str) else drop)
-    sources = matching.matched(old, new)
+    told = Origins.of(origins, params, new)
+    new = [*meanings.with_units(told.in_new(new))]
+    whole = parts_of(saved, functools.partial(meanings.is_known, new=new))
+    offered = _understood(whole, new, told, is_list)
+    ledger = Ledger()
+    old, heirs = lifelong.take_over(_without(offered, drop, whole), new, ledger)
 
-    @functools.cache
-    def probed() -> dict[str, Role]:
-        slots, paths = Follower(tx).slots(target, params, tensors, "typical"), leaf_paths(target)
-        return {paths[slot.index]: slot.role for slot in slots}
+    first_moments = functools.partial(trials.first_moments, tx, params)
+    sources, reasons = pairing.paired(
+        old, new, told, lambda pairs: {} if is_list else vetting.objections(pairs, first_moments)
+    )
+    handovers = [handover(part, each, told, ledger) for part, each in sources.items()]
+    told.refuse_doubts(_saved_shapes(handovers, told), _tensors(new) - _tensors(offered))
+    losses.note_unplaced(old, handovers, reasons, told.shapes, ledger)
 
-    tensors = leaf_paths(params)
-    carrier = Carrier(tensors, lambda path: probed().get(path))
-    for part, source in sources.items():
-        carrier.carry(source, part)
-    count = _count_of(old, sources)
-    counts = [part for part in new if "count" in part.fields and not is_method_state(part.kind)]
-    for part in counts if count is not None else ():
-        goes_on = part in sources or part.is_clock or "hyperparams" in part.names
-        if goes_on and (place := part.fields["count"][""]).path not in carrier.arrays:
-            carrier.arrays[place.path] = arrays.placed(count, place.array)
-    has_count = any(part.fields["count"][""].path in carrier.arrays for part in counts)
+    count = counts.of_run(old, sources)
+    may_have_schedule = functools.partial(trials.may_have_schedule, tx, params)
+    takers = dict.fromkeys(counts.takers(new, sources, may_have_schedule), count) if count else {}
+    losses.note_clocks(old, handovers, takers.values(), ledger)
+    ledger.refuse_losses(drop)
+    if not drop:
+        meant = {x for x in new if x.path in told.members or (x in takers and not x.tensors)}
+        losses.refuse_gaps([part for part in new if part not in meant | heirs], sources)
 
-    def is_kept(entry: Entry) -> bool:
-        """Whether it is one more copy of the run's count."""
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in (entry.array, count))
-        return has_count and count is not None and (is_traced or bool((entry.array == count).all()))
-
-    lost = [
-        (entry.path, _advice(name, rest, tensors))
-        for entry, name, rest in carrier.lost
-        if name != "count" or (counts and not is_kept(entry))
-    ]
-    for part in (part for part in old if part not in sources.values()):
-        names = [
-            n for n, x in part.fields.items() if n != "count" or "" not in x or not is_kept(x[""])
-        ]
-        lost += [(below(part.path, name), "") for name in names]
-    _refuse_losses(lost)
-    _refuse_gaps(new, sources, bool(drop))
-    if carrier.restarted:
-        logging.getLogger("cbopt").warning(
-            "adopt_state starts these afresh, since what they describe has changed: %s",
-            _listed(carrier.restarted),
-        )
-    assert carrier.arrays.keys() <= set(leaf_paths(by_name))
-    return packing.packed(replace_leaves(by_name, carrier.arrays), target)
+    carrier = Carrier(ledger, told, old, _prober(tx, params, target))
+    for each in handovers:
+        carrier.carry(each)
+    for part, own in takers.items():
+        carrier.go_on(part, own, is_new=part not in sources)
+    ledger.warn()
+    if report:
+        report(ledger.report(_entries(whole), _entries(new)))
+    assert ledger.arrays.keys() <= set(leaf_paths(by_name))
+    return packing.packed(replace_leaves(by_name, ledger.arrays), target)
 
 
-def _as_tree(saved: Any, target: optax.OptState) -> PyTree:
-    # A TrainState or an nnx.Optimizer. Its other fields are the trainer's, and stay with it.
+def _optimizers_own(saved: Any) -> Any:
+    """That of a TrainState or an nnx.Optimizer. Their other fields stay with the trainer."""
     names = set(saved) if isinstance(saved, Mapping) else getattr(saved, "__dict__", {}).keys()
     if {"opt_state", "step"} <= names:
-        saved = saved["opt_state"] if isinstance(saved, Mapping) else saved.opt_state
-    return leaf_lists.named(saved, target) if leaf_lists.is_leaf_list(saved) else saved
+        return saved["opt_state"] if isinstance(saved, Mapping) else saved.opt_state
+    return saved
 
 
-def _without(parts: list[Part], drop: Sequence[str]) -> list[Part]:
-    def covers(path: str, entry: Entry) -> bool:
-        return f"{entry.path}/".startswith(f"{path}/")
+def _understood(
+    saved: Sequence[Part], new: Sequence[Part], origins: Origins, is_list: bool
+) -> list[Part]:
+    """The saved parts, with their tensors, their types and their units."""
+    successors = {path: part for part in new for path in origins.members.get(part.path, ())}
+    parts = origins.in_saved(saved, new)
+    return [*meanings.with_units([meanings.identified(x, new, successors, is_list) for x in parts])]
 
-    entries = [entry for part in parts for entry in part.entries]
-    for path in drop:
-        if not any(covers(path, entry) for entry in entries):
-            raise ValueError(
-                f"drop names {path!r}, but saved has nothing there. Its nearest paths are "
-                f"{nearest(str(path), [entry.path for entry in entries])}."
-            )
+
+def _without(parts: Sequence[Part], drop: Sequence[str], whole: Sequence[Part]) -> list[Part]:
+    def folders(entry: Entry) -> set[str]:
+        keys = entry.path.split("/")
+        return {below(*keys[:end]) for end in range(1, len(keys) + 1)}
+
+    dropped = set(drop)
+    if unknown := dropped.difference(*map(folders, _entries(whole))):
+        path = next(path for path in drop if path in unknown)
+        raise ValueError(
+            f"drop names {path!r}, but saved has nothing there. Its nearest paths are "
+            f"{nearest(str(path), [entry.path for entry in _entries(whole)])}."
+        )
 
     def kept(part: Part) -> Part:
-        fields = {
-            name: {r: x for r, x in field.items() if not any(covers(path, x) for path in drop)}
-            for name, field in part.fields.items()
-        }
-        return dataclasses.replace(part, fields={name: x for name, x in fields.items() if x})
+        rest = part.with_fields(
+            {
+                name: {r: x for r, x in field.items() if dropped.isdisjoint(folders(x))}
+                for name, field in part.fields.items()
+            }
+        )
+        if rest.is_clock and not part.is_clock:  # It no longer says how old any moments are.
+            return dataclasses.replace(rest, kind=None, type_name="count")
+        return rest
 
     return [part for part in map(kept, parts) if part.fields]
 
 
-def _count_of(old: list[Part], sources: Mapping[Part, Part]) -> Any:
-    """The steps that the saved optimizer has taken, or else its first schedule."""
-    own = [source for part, source in sources.items() if not is_method_state(part.kind)]
-    parts = [part for part in old if part.is_clock or part in own]
-    counts = (part.fields.get("count", {}) for part in sorted(parts, key=lambda x: x.is_clock))
-    return next((count[""].array for count in counts if "" in count), None)
+def _saved_shapes(handovers: Sequence[Handover], origins: Origins) -> dict[str, tuple[int, ...]]:
+    return {
+        place.tensor: fields[name][rest].array.shape
+        for new, _, fields in handovers
+        for name, places in new.fields.items()
+        for rest, place in places.items()
+        if place.tensor is not None and place.array.shape == origins.shapes[place.tensor]
+        if rest in fields.get(name, {}) and name != "groups"
+    }
 
 
-def _advice(field: str, rest: str, tensors: Sequence[str]) -> str:
-    if field == "nu_max" and rest in tensors:
-        return "Set amsgrad=True to keep AMSGrad's maxima. "
-    if field in _MOMENTS and rest not in tensors:
-        return f"params has no such leaf; its nearest paths are {nearest(rest, tensors)}. "
-    return ""
+def _prober(
+    tx: optax.GradientTransformation, params: PyTree, state: optax.OptState
+) -> Callable[[str], Role | None]:
+    @functools.cache
+    def roles() -> dict[str, Role]:
+        slots = Follower(tx).slots(state, params, leaf_paths(params), "typical")
+        paths = leaf_paths(state)
+        return {paths[slot.index]: slot.role for slot in slots}
+
+    return lambda path: roles().get(path)
 
 
-def _refuse_losses(lost: list[tuple[str, str]]) -> None:
-    if lost:
-        paths = [path for path, _ in lost]
-        raise ValueError(
-            f"saved holds {_listed(paths)}, which would be lost: the new state has no place for "
-            f"that. {max(advice for _, advice in lost)}Keep in tx and params what it belongs to, "
-            f"or give it up with drop={paths}."
-        )
+def _entries(parts: Sequence[Part]) -> list[Entry]:
+    return [entry for part in parts for entry in part.entries]
 
 
-def _refuse_gaps(new: list[Part], sources: Mapping[Part, Part], has_dropped: bool) -> None:
-    """A run whose optimizer would start anew as a whole is most likely the wrong one."""
-    optimizers = [part for part in new if part.fields.keys() & _MOMENTS]
-    if optimizers and not has_dropped and not any(part in sources for part in optimizers):
-        part = optimizers[0]
-        raise ValueError(
-            f"saved holds nothing for {part.kind.__name__ if part.kind else part.path}, so there "
-            "is no run to go on from. Pass the state of the same optimizer, or use tx.init(params)."
-        )
-
-
-def _listed(paths: Sequence[str]) -> str:
-    more = len(paths) - _SHOWN
-    return ", ".join(map(repr, paths[:_SHOWN])) + f" and {more} more" * (more > 0)
+def _tensors(parts: Sequence[Part]) -> set[str]:
+    return set().union(*(part.tensors for part in parts))

@@ -1,10 +1,12 @@
 """One saved array, in the format, the size and the place of a new one."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cbopt._core.blocks import Blocks
 from cbopt._core.leaves import Stored
@@ -12,14 +14,6 @@ from cbopt._core.meshes import replicated
 from cbopt.adoption.parts import Entry
 from cbopt.optimizers import formats
 from cbopt.plasticity.shards import put
-
-# Too large a second moment only slows a new entry for a while. Too small a one throws it far.
-_QUANTILE = 0.9
-
-
-def is_within(saved: Entry, new: Entry) -> bool:
-    old, shape = saved.array.shape, new.array.shape
-    return len(old) == len(shape) and all(a <= b for a, b in zip(old, shape, strict=True))
 
 
 def is_same_size(saved: Entry, new: Entry) -> bool:
@@ -39,28 +33,57 @@ def converted(field: str, saved: Entry, new: Entry, is_coded: bool) -> dict[str,
     return written(field, read(field, saved), new, is_coded)
 
 
-def grown(field: str, saved: Entry, new: Entry, is_second_moment: bool) -> jax.Array:
-    """The saved values, followed along each axis by those of the new entries."""
-    old, fresh = replicated(read(field, saved)), read(field, new)
-    widths = [(0, b - a) for a, b in zip(old.shape, fresh.shape, strict=True)]
-    is_old = jnp.pad(jnp.ones(old.shape, bool), widths)
-    if not is_second_moment:
-        return put(is_old, placed(jnp.pad(old, widths), fresh), fresh)
-    for axis, (_, more) in enumerate(widths):
-        if more:
-            peers = jnp.where(jnp.isfinite(old), old, 0)
-            usual = jnp.maximum(jnp.quantile(peers, _QUANTILE, axis, keepdims=True), peers.mean())
-            old = jnp.concatenate([old, jnp.repeat(usual, more, axis)], axis)
-    values = placed(old, fresh)
-    return put(is_old, values, jnp.maximum(values, fresh))
+def rearranged(
+    field: str, saved: Entry, new: Entry, rows: Mapping[int, np.ndarray], is_mean_square: bool
+) -> jax.Array:
+    """The saved values in their new places. Axes that are not in `rows` have grown at the end."""
+    values, fresh = replicated(read(field, saved)), read(field, new)
+    is_old = jnp.ones((1,) * values.ndim, bool)
+    for axis, (before, after) in enumerate(zip(values.shape, fresh.shape, strict=True)):
+        if axis not in rows and before == after:
+            continue
+        sources = rows.get(axis, np.where(np.arange(after) < before, np.arange(after), -1))
+        has_source = np.expand_dims(sources >= 0, [x for x in range(values.ndim) if x != axis])
+        taken = jnp.take(values, np.maximum(sources, 0), axis)
+        if is_mean_square and not has_source.all():
+            taken = jnp.where(has_source, taken, _usual(values, axis))
+        values, is_old = taken, is_old & has_source
+    values = placed(values, fresh)
+    return put(is_old, values, jnp.maximum(values, fresh) if is_mean_square else fresh)
 
 
-def like_others(field: str, others: Iterable[Entry], new: Entry) -> jax.Array:
-    """A second moment for a new tensor, from those of the saved ones."""
-    values = (read(field, entry) for entry in others)
-    means = jnp.stack([replicated(jnp.where(jnp.isfinite(x), x, 0).mean()) for x in values])
+def usual_square(peers: Iterable[tuple[str, Entry]]) -> jax.Array:
+    """A mean square for a new tensor, from the saved ones and their fields' names."""
+    values = (read(field, entry) for field, entry in peers)
+    means = [replicated(jnp.where(jnp.isfinite(x), x, 0).mean()) for x in values]
+    return _usual(jnp.stack(means), 0)[0]
+
+
+def filled(field: str, square: jax.Array, new: Entry) -> jax.Array:
     fresh = read(field, new)
-    return jnp.maximum(fresh, placed(jnp.full(fresh.shape, jnp.quantile(means, _QUANTILE)), fresh))
+    return jnp.maximum(fresh, placed(jnp.full(fresh.shape, square), fresh))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _usual(squares: jax.Array, axis: int) -> jax.Array:
+    """The median of those that have had a gradient.
+
+    Too small a mean square lengthens Adam's steps a few times at most, and briefly. Too large a one
+    shortens them without limit and for thousands of steps, so a few busy peers must not set it.
+    """
+    peers = jnp.where(jnp.isfinite(squares) & (squares > 0), squares, jnp.nan)
+    medians = jnp.nanmedian(peers, axis, keepdims=True)
+    return jnp.nan_to_num(jnp.where(jnp.isnan(medians), jnp.nanmedian(medians), medians))
+
+
+def are_equal(one: Any, other: Any) -> bool | None:
+    """`None` if that cannot be seen while they are traced."""
+    if jnp.shape(one) != jnp.shape(other):
+        return False
+    if any(isinstance(x, jax.core.Tracer) for x in (one, other)):
+        return None
+    with jax.ensure_compile_time_eval():
+        return bool((one == other).all())
 
 
 def read(field: str, entry: Entry) -> jax.Array:

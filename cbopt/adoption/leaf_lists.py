@@ -54,11 +54,12 @@ def _forms(node: Any) -> Iterator[Form]:
     if not is_record(node):
         yield from _joined({name: [*_forms(child)] for name, child in children(node).items()})
         return
-    earlier = node
+    earlier, packed = node, [node]
     if isinstance(node, ReplacementState):
         alone = packing.unpacked(node._replace(receipt=None, inner_state=None))
         earlier = alone._replace(inner_state=node.inner_state)
-    for fields in (children(node), *releases.earlier_forms(earlier)):
+        packed.append(releases.with_pending(node))
+    for fields in (*map(children, packed), *releases.earlier_forms(earlier)):
         yield from _joined(
             {name: [*_forms(x)] if holds_states(name) else [_flat(x)] for name, x in fields.items()}
         )

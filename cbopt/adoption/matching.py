@@ -1,57 +1,92 @@
-"""Finds, for each part of a saved state, the part of the new state that goes on from it."""
+"""Finds the saved parts that each new part goes on from. They are matched tensor by tensor."""
 
-from collections.abc import Sequence
+import collections
+import re
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
-from cbopt.adoption.parts import Part
-from cbopt.adoption.releases import LAYOUTS, Layout, is_method_state
+from cbopt.adoption import meanings
+from cbopt.adoption.parts import Part, below
 
-# States whose fields mean the same in optax and in cbopt. By name, since some are private.
-_SAME_AS = {
-    "ScaleByAdamState": "AdamState",
-    "ScaleByAmsgradState": "AdamState",
-    "LAMBState": "AdamState",
-    "ScaleByLionState": "LionState",
-    "TraceState": "SGDState",
-    "InjectStatefulHyperparamsState": "InjectHyperparamsState",
-}
-_MAY_DIFFER = {"AdamState": {"nu_max"}, "SGDState": {"count"}}
+Pair = tuple[Part, Part]
+"""A saved part, and a new one."""
 
 
-def family(part: Part) -> str | None:
-    return _SAME_AS.get(part.kind.__name__, part.kind.__name__) if part.kind else None
+def matched(saved: Sequence[Part], new: Sequence[Part], tensors: Collection[str]) -> list[Pair]:
+    """One part may be in several pairs, if groups of tensors have been split or joined."""
+    rivals: dict[tuple[str, str], tuple[list[Part], ...]] = collections.defaultdict(
+        lambda: ([], [])
+    )
+    for side, parts in enumerate((saved, new)):
+        for part, scope in zip(parts, _scopes(parts, tensors), strict=True):
+            for meaning in sorted(meanings.kept_by(part)):
+                for tensor in sorted(scope):
+                    rivals[meaning, tensor][side].append(part)
+    contests = dict.fromkeys((tuple(old), tuple(own)) for old, own in rivals.values())
+    pairs = dict.fromkeys(pair for contest in contests for pair in _paired(*contest))
+    uses = collections.Counter(part for pair in pairs for part in pair)
+    return [
+        pair
+        for pair in pairs
+        if all(uses[part] == 1 for part in pair) or all(map(_is_divisible, pair))
+    ]
 
 
-def earlier_layout(saved: Part, new: Part) -> Layout | None:
-    """The layout in which a release saved this part, unless it is today's."""
-    for layout in (layout for layout in LAYOUTS if layout.state_type is new.kind):
-        old = set(layout.fields) - {"inner_state"}
-        if (old - new.names) | (old & new.fields.keys()) <= saved.names <= old:
-            return layout
-    return None
+def _scopes(parts: Sequence[Part], tensors: Collection[str]) -> Iterator[Collection[str]]:
+    """The tensors that each part acts on: those that it describes, or else those of its group."""
+    unclaimed = set(tensors).difference(*(part.tensors for part in parts))
+    for part in parts:
+        group = re.match(r"(.*/)?inner_states/[^/]+/", f"{part.path}/")
+        if part.tensors and not part.is_method:
+            yield part.tensors
+        elif not group:
+            yield tensors
+        else:
+            members = (x.tensors for x in parts if f"{x.path}/".startswith(group[0]))
+            yield frozenset().union(*members) or unclaimed
 
 
-def fits(saved: Part, new: Part) -> bool:
-    if saved.is_clock or new.is_clock:
-        return saved.is_clock and new.is_clock and not is_method_state(new.kind)
-    if saved.kind is not None and new.kind is not None:
-        return family(saved) == family(new)
-    if new.kind is None and saved.labels != new.labels:
-        return False
-    either = _MAY_DIFFER.get(family(new) or "", set())
-    is_todays = new.fields.keys() - either <= saved.names <= new.names | either
-    return is_todays or earlier_layout(saved, new) is not None
+def _is_divisible(part: Part) -> bool:
+    """Whether it keeps nothing that is measured over all of its tensors together."""
+    if not part.tensors and not part.is_method:
+        return True
+    return all(entry.tensor is not None or entry is part.count for entry in part.entries)
 
 
-def matched(saved: Sequence[Part], new: Sequence[Part]) -> dict[Part, Part]:
-    """The saved part for each new one that has any. Among equals they go in order."""
+def _place(part: Part) -> Hashable:
+    return part.is_normalised, bool(meanings.is_after_rate(part))
 
-    def likeness(pair: tuple[Part, Part]) -> tuple[float, bool]:
-        one, other = ({(n, rest) for n, f in x.fields.items() for rest in f} for x in pair)
-        return len(one & other) / len(one | other), pair[0].labels == pair[1].labels
 
-    sources: dict[Part, Part] = {}
-    pairs = [(old, part) for old in saved for part in new if fits(old, part)]
-    for old, part in sorted(pairs, key=likeness, reverse=True):
-        if part not in sources and old not in sources.values():
-            sources[part] = old
-    return sources
+def _contents(part: Part) -> Hashable:
+    return frozenset((name, rest) for name, field in part.fields.items() for rest in field)
+
+
+_LIKENESSES: tuple[Callable[[Part], Hashable], ...] = (
+    lambda part: (_place(part), _contents(part), part.labels),
+    lambda part: (_place(part), _contents(part)),
+    lambda part: (_place(part), part.labels),
+    _place,
+    lambda part: None,
+)
+
+
+def _paired(saved: Sequence[Part], new: Sequence[Part]) -> list[Pair]:
+    """Like parts go in order, but only where there are as many as before."""
+    pairs: list[Pair] = []
+    for likeness in _LIKENESSES:
+        for key in dict.fromkeys(map(likeness, saved)):
+            old, own = ([x for x in side if likeness(x) == key] for side in (saved, new))
+            if len(old) == len(own):
+                pairs += zip(old, own, strict=True)
+                saved, new = [x for x in saved if x not in old], [x for x in new if x not in own]
+    if saved and new and not all(part.is_clock for part in (*saved, *new)):
+        old_paths, new_paths = ([part.path for part in side] for side in (saved, new))
+        remedy = (
+            f"is new, as in origins={ {below('state', new_paths[0]): None} }"
+            if len(new) > len(saved)
+            else f"is gone, as in drop={[below(old_paths[0], name) for name in saved[0].fields]}"
+        )
+        raise ValueError(
+            f"saved has members of one kind at {old_paths}, and tx has them at {new_paths}, so it "
+            f"is not known which goes on from which. Name each one that {remedy}."
+        )
+    return pairs

@@ -1,6 +1,7 @@
 """Reads a state, live or restored without a target, as a list of its transformations' parts."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,19 +11,40 @@ import jax.numpy as jnp
 
 from cbopt._core.blocks import Int8State
 from cbopt._core.paths import PyTree, is_box, join, leaves_by_path
-from cbopt.adoption.releases import current_type
+from cbopt.adoption.releases import current_type, is_method_state
 
 
 class Entry(NamedTuple):
-    """An array, its path in the whole state, and its blocks' scales if it holds int8 codes."""
+    """One array of a state.
+
+    Attributes:
+        path: where it is in the whole state.
+        array: its values, or their int8 codes.
+        scales: those of the codes' blocks.
+        tensor: the parameter that it describes, if any.
+    """
 
     path: str
     array: Any
     scales: "Entry | None" = None
+    tensor: str | None = None
 
 
 Field = dict[str, Entry]
 """A field's arrays, by their path below it."""
+
+
+class Link(NamedTuple):
+    """A member's place in a chain.
+
+    Attributes:
+        position: its index.
+        is_after_rate: whether it ends the chain or follows a whole optimizer. Then the updates
+            that it gets have been scaled by the rate, and point downhill.
+    """
+
+    position: int
+    is_after_rate: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,27 +54,48 @@ class Part:
     Attributes:
         path: where it is.
         labels: the keys of the dicts that it is in, such as a partition's labels.
+        link: its place, if it is a member of a chain.
         node: the state itself.
         kind: its class, if that is known.
+        type_name: the name under which `meanings` knows it.
         names: those of its own fields, the empty ones too.
         fields: the fields that hold arrays.
+        is_normalised: whether an earlier part has divided its input by the gradient's size.
     """
 
     path: str
     labels: tuple[str, ...]
+    link: Link | None
     node: Any
     kind: type | None
+    type_name: str
     names: frozenset[str]
     fields: dict[str, Field]
+    is_normalised: bool = False
 
-    @property
+    @functools.cached_property
     def entries(self) -> list[Entry]:
         return [entry for field in self.fields.values() for entry in field.values()]
 
+    @functools.cached_property
+    def tensors(self) -> frozenset[str]:
+        return frozenset(x.tensor for x in self.entries if x.tensor is not None)
+
+    @property
+    def count(self) -> Entry | None:
+        return self.fields.get("count", {}).get("")
+
     @property
     def is_clock(self) -> bool:
-        """Whether it is a count and no more, as each of optax's states for a schedule is."""
-        return self.fields.keys() == {"count"}
+        """Whether it has learnt nothing but a count, as each of optax's states for a schedule."""
+        return self.fields.keys() - {"hyperparams"} == {"count"} and not self.is_method
+
+    @property
+    def is_method(self) -> bool:
+        return is_method_state(self.kind)
+
+    def with_fields(self, fields: Mapping[str, Field]) -> "Part":
+        return dataclasses.replace(self, fields={name: x for name, x in fields.items() if x})
 
 
 def holds_states(field: str) -> bool:
@@ -89,34 +132,63 @@ def plain_path(path: str) -> str:
 def parts_of(state: PyTree, is_known: Callable[[Part], bool] = lambda _: False) -> list[Part]:
     """Outermost first. `is_known` tells a state that has lost its class from a dict of states."""
 
-    def walk(node: Any, path: str, labels: tuple[str, ...], is_state: bool) -> Iterator[Part]:
+    def walk(
+        node: Any, path: str, labels: tuple[str, ...], link: Link | None, is_single: bool
+    ) -> Iterator[Part]:
         if not jax.tree.leaves(node):
             return
         named = {"": node} if is_array(node) else children(node)
         if named.keys() in ({"codes"}, set(Int8State._fields)):
-            yield _with_scales(_part(named["codes"], below(path, "codes"), labels), named, path)
+            codes = _part(named["codes"], below(path, "codes"), labels, link)
+            yield _with_scales(codes, named, path)
             return
-        if is_state and not is_record(node):
-            is_state = any(is_array(x) or holds_states(name) for name, x in named.items()) or (
-                not any(map(is_record, named.values())) and is_known(_part(node, path, labels))
+        is_state = is_single and (
+            is_record(node)
+            or any(is_array(x) or holds_states(name) for name, x in named.items())
+            or (
+                not any(map(is_record, named.values()))
+                and is_known(_part(node, path, labels, link))
             )
-        if is_state and (part := _part(node, path, labels)).fields:
+        )
+        if is_state and (part := _part(node, path, labels, link)).fields:
             yield part
+        links = _links(named) if is_single and not is_state else {}
         for name in sorted(named, key=lambda name: (name.isdigit() and int(name), name)):
             if not is_state or holds_states(name):
                 own = labels if is_state or name.isdigit() else (*labels, name)
-                is_single = not is_state or not name.endswith("_states")
-                yield from walk(named[name], below(path, name), own, is_single)
+                holds_one = not is_state or not name.endswith("_states")
+                yield from walk(named[name], below(path, name), own, links.get(name), holds_one)
 
-    return list(walk(state, "", (), True))
+    return list(walk(state, "", (), None, True))
 
 
-def _part(node: Any, path: str, labels: tuple[str, ...]) -> Part:
+def _links(members: Mapping[str, Any]) -> dict[str, Link]:
+    def is_optimizer(node: Any) -> bool:
+        if node is None or is_array(node):
+            return False
+        is_ours = type(node).__module__.startswith("cbopt.")
+        return is_ours or any(name.isdigit() or holds_states(name) for name in children(node))
+
+    if not all(map(str.isdigit, members)):
+        return {}
+    last = max(map(int, members))
+    first = min((int(name) for name, x in members.items() if is_optimizer(x)), default=last)
+    return {name: Link(n := int(name), n > first or 0 < n == last) for name in members}
+
+
+def _part(node: Any, path: str, labels: tuple[str, ...], link: Link | None) -> Part:
     named = {"": node} if is_array(node) else children(node)
     own = {name: x for name, x in named.items() if not holds_states(name)}
     fields = {name: field for name, x in own.items() if (field := _field(name, x, path))}
     kind = current_type(node) if is_record(node) else None
-    return Part(path, labels, node, kind, frozenset(own), fields)
+    name = _type_name(kind) if kind else " ".join(sorted(own))
+    return Part(path, labels, link, node, kind, name, frozenset(own), fields)
+
+
+def _type_name(kind: type) -> str:
+    """Without the module, since classes move, and optax keeps some private."""
+    package = kind.__module__.partition(".")[0]
+    return f"{package}.{kind.__name__}" if package in ("cbopt", "optax") else kind.__name__
 
 
 def _field(name: str, tree: PyTree, path: str) -> Field:
@@ -136,7 +208,7 @@ def _with_scales(part: Part, named: Mapping[str, Any], path: str) -> Part:
         }
         for name, field in part.fields.items()
     }
-    return dataclasses.replace(part, fields=fields)
+    return part.with_fields(fields)
 
 
 def as_array(leaf: Any) -> Any:

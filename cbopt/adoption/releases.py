@@ -1,22 +1,23 @@
 """All that is known of earlier releases' states.
 
-When a state's fields change, add a row to `LAYOUTS`. When its class moves, add one to `_MOVED`.
+When a state's fields change, add a row to `LAYOUTS`. When its class moves, add one to `MOVED`.
 """
 
-import collections
-import importlib
-import sys
-import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from cbopt.plasticity import nesting
+from cbopt.plasticity.methods.clip_weights import ClipWeightsState
+from cbopt.plasticity.methods.l2_init import L2InitState
 from cbopt.plasticity.methods.rewind import RewindState
 from cbopt.plasticity.methods.selective_reinit import SelectiveReinitState
+from cbopt.plasticity.methods.shrink_and_perturb import ShrinkAndPerturbState
 from cbopt.plasticity.moments.roles import register_state
 from cbopt.plasticity.replacement.records import GroupState
+from cbopt.plasticity.replacement.state import ReplacementState
+from cbopt.plasticity.reset.fresh import Spread
 
 
 class UnitResetState(NamedTuple):
@@ -44,34 +45,44 @@ class Layout(NamedTuple):
             their number must differ from today's, since a pickle has nothing else to go by.
         upgrade: `(old, new) -> state`. `old` has the arrays of the fields that are gone, by name.
             `new` is a state from `init`, into which the other fields have been carried.
+        retired: the fields that are gone, and that nothing goes on from.
     """
 
     state_type: Any
     fields: tuple[str, ...]
     upgrade: Callable[[Mapping[str, jax.Array], Any], Any] = lambda old, new: new
+    retired: tuple[str, ...] = ()
 
 
 LAYOUTS = [
     Layout(SelectiveReinitState, ("phase", "seed", "fresh", "inner_state")),
-    # The averages that are gone were of another statistic, and the new ones settle in 20 steps.
+    # The retired averages were of another statistic, and the new ones settle in 20 steps.
     Layout(
         RewindState,
         ("anchor", "count", "spread", "trend", "echo", "level", "stalled", "owed", "inner_state"),
+        lambda old, new: new._replace(actions=new.actions._replace(echo=old["echo"])),
+        retired=("spread", "trend", "level", "stalled", "owed"),
     ),
 ]
 
-_METHODS = "cbopt.plasticity.methods"
-_MOVED = {
-    "clip_weights": {"ClipWeightsState": f"{_METHODS}.clip_weights"},
-    "fresh": {"Spread": "cbopt.plasticity.reset.fresh"},
-    "l2_init": {"L2InitState": f"{_METHODS}.l2_init"},
-    "selective_reinit": {"SelectiveReinitState": f"{_METHODS}.selective_reinit"},
-    "shrink_and_perturb": {"ShrinkAndPerturbState": f"{_METHODS}.shrink_and_perturb"},
-    "replacement": {"UnitResetState": __name__},
-    "selection.records": {"GroupState": GroupState.__module__},
-    "unit_resets": {"GroupState": GroupState.__module__, "UnitResetState": __name__},
+# The classes that a pickle may look for in a module that is gone.
+MOVED = {
+    (f"cbopt.plasticity.{module}", kind.__name__): kind
+    for module, kind in [
+        ("clip_weights", ClipWeightsState),
+        ("fresh", Spread),
+        ("l2_init", L2InitState),
+        ("replacement", UnitResetState),
+        ("selection.records", GroupState),
+        ("selective_reinit", SelectiveReinitState),
+        ("shrink_and_perturb", ShrinkAndPerturbState),
+        ("unit_resets", GroupState),
+        ("unit_resets", UnitResetState),
+    ]
 }
 
+# Under `optax.MultiSteps`, 0.3 kept these beside the signals: the sums of an unfinished step.
+PENDING = {f"pending_{name}" for name in ("count", "sum", "abs_sum", "square_sum", "active")}
 # What groups of units could keep in 0.1 and 0.2, and what continual_backprop kept by default.
 _SIGNALS = {"mass", "mean", "magnitude", "deviation", "active", "gradient", "outgoing_gradient"}
 _SIGNALS |= {"incoming", "outgoing", "noise", "utility", "gap", "silence"}
@@ -101,6 +112,15 @@ def earlier_forms(state: Any) -> Iterator[dict[str, Any]]:
             yield state._asdict() | {"groups": groups}
 
 
+def with_pending(state: ReplacementState) -> ReplacementState:
+    """The form in which 0.3 saved this state under `optax.MultiSteps`."""
+    stacks = {
+        key: record._replace(signals=record.signals | dict.fromkeys(PENDING, record.utility))
+        for key, record in state.stacks.items()
+    }
+    return state._replace(stacks=stacks)
+
+
 def is_method_state(state_type: type | None) -> bool:
     """In any format."""
     return state_type is UnitResetState or nesting.is_method_state(state_type)
@@ -109,27 +129,3 @@ def is_method_state(state_type: type | None) -> bool:
 def current_type(node: Any) -> type:
     """The class of a state, or the one that has taken its place."""
     return getattr(type(node), "successor", type(node))
-
-
-def _let_unpickle(layout: Layout) -> None:
-    """A pickle calls today's class with the old fields. That gives a record with the old names."""
-    today, build = layout.state_type, layout.state_type.__new__
-    assert len(layout.fields) != len(today._fields)
-    record = collections.namedtuple("record", layout.fields)  # type: ignore[misc]
-    members = {"successor": today, "__reduce__": lambda self: (today, tuple(self))}
-    earlier = type(f"Earlier{today.__name__}", (record,), members)
-
-    def new(cls: type, /, *values: Any, **named: Any) -> Any:
-        is_earlier = len(values) == len(layout.fields) and not named
-        return earlier(*values) if is_earlier else build(cls, *values, **named)
-
-    today.__new__ = staticmethod(new)
-
-
-for _layout in LAYOUTS:
-    _let_unpickle(_layout)
-
-for _name, _classes in _MOVED.items():
-    _path = f"cbopt.plasticity.{_name}"
-    _module = sys.modules.setdefault(_path, types.ModuleType(_path, __doc__))
-    vars(_module).update({c: getattr(importlib.import_module(at), c) for c, at in _classes.items()})

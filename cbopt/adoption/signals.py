@@ -1,13 +1,17 @@
 """Carries the records of groups of units over to a method that rates or redraws them otherwise."""
 
+from collections.abc import Mapping
+
+import numpy as np
+
 from cbopt.adoption.parts import Field
-from cbopt.plasticity.replacement.micro_batches import SUMS
+from cbopt.adoption.releases import PENDING
 from cbopt.plasticity.replacement.utilities import AVERAGED_SIGNALS
 
 
 def fitted(saved: Field, new: Field) -> Field:
     """The saved `groups`, without the readings that the new utility cannot go on from."""
-    kept = dict(saved)
+    kept = {path: x for path, x in saved.items() if path.rpartition("/")[2] not in PENDING}
     for group in (path.removesuffix("/age") for path in new if path.endswith("/age")):
         prefix = f"{group}/signals/"
         old, wanted = (
@@ -23,7 +27,7 @@ def fitted(saved: Field, new: Field) -> Field:
             kept[f"{prefix}outgoing_gradient"] = saved[f"{prefix}gradient"]
             missing -= {"outgoing_gradient"}
         # All averages share one weight, so none can start again without the others.
-        if old - wanted - {*SUMS} or missing & {*AVERAGED_SIGNALS, "utility"}:
+        if old - wanted - PENDING or missing & {*AVERAGED_SIGNALS, "utility"}:
             kept = {
                 p: x
                 for p, x in kept.items()
@@ -32,3 +36,17 @@ def fitted(saved: Field, new: Field) -> Field:
         if f"{group}/budget" not in new:
             kept.pop(f"{group}/budget", None)
     return kept
+
+
+def in_place(saved: Field, new: Field, rows: Mapping[str, Mapping[int, np.ndarray]]) -> Field:
+    """Without the records of the units that may have changed places along with these rows.
+
+    A state does not say which tensors a group is in, so each group of a fitting size counts.
+    """
+    lengths = {len(indices) for axes in rows.values() for indices in axes.values()}
+    groups = tuple(
+        path.removesuffix("age")
+        for path, ages in new.items()
+        if path.endswith("/age") and any(length % ages.array.shape[-1] == 0 for length in lengths)
+    )
+    return {p: x for p, x in saved.items() if not (p.startswith(groups) and x.array.ndim)}

@@ -1,70 +1,59 @@
 """Adding and changing methods, growing a model, and what `adopt_state` refuses."""
 
+import functools
+import io
 import pickle
+import re
 from typing import Any, NamedTuple
 
 import chex
 import equinox as eqx
 import flax.linen as nn
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
 import cbopt
 from cbopt.adoption import releases
+from tests.adoption.states import ADAM, FORMS, remedy, through_orbax, trained, used
+from tests.marks import chosen
 from tests.plasticity.inner_optimizers import OPTIMIZERS
-from tests.plasticity.networks import KEY, eager, mlp, noise_like, stepper
+from tests.plasticity.networks import KEY, eager, mlp, stepper
 
 PARAMS, UNITS = mlp((4, 6, 3))
-ADAM = optax.adam(0.01)
-FORMS = {
-    "live": lambda state: state,
-    "flax": flax.serialization.to_state_dict,
-    "leaves": jax.tree.leaves,
-}
+STATED = re.compile(r"\.(hyperparams\[|ns_coeffs|b1$)")
+LOOKALIKES = ("adabelief", "acprop", "novograd", "optax.amsgrad", "optax.rmsprop, centered")
 
 
-def used(state, seed=0):
-    """A state like this one in which no two arrays are alike."""
-    rng = np.random.default_rng(seed)
-
-    def filled(path, x):
-        if ".layout" in jax.tree_util.keystr(path):
-            return x
-        if jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key):
-            return jax.random.key(7)
-        return rng.uniform(1, 99, np.shape(x)).astype(jnp.result_type(x))
-
-    return jax.tree.map_with_path(filled, state)
-
-
-def through_orbax(tree, folder):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "state", tree)
-        checkpointer.wait_until_finished()
-        return checkpointer.restore(folder / "state")
-
-
-def trained(tx, params, steps=200):
-    grads = noise_like(
-        jax.tree.map(lambda x: jnp.stack([x] * steps), params), np.random.default_rng(0)
-    )
-    step = lambda run, grads: (cbopt.step(tx, *run, grads), None)  # noqa: E731
-    return jax.lax.scan(step, (params, tx.init(params)), grads)[0]
-
-
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "optax.lookahead"])
+@pytest.mark.parametrize(
+    "name",
+    chosen(
+        (name for name in OPTIMIZERS if name != "optax.lookahead"),
+        *(name for name in OPTIMIZERS if name.startswith("cbopt")),
+        *("optax.partition", "optax.amsgrad", "optax.lars", "optax.contrib.schedule_free_sgd"),
+        rest=pytest.mark.slow,
+    ),
+)
 def test_a_method_is_added_around_any_optimizer(name):
+    """Where its fields could be another rule's, the user says that they are not."""
     inner = OPTIMIZERS[name]()
-    saved = used(jax.eval_shape(inner.init, PARAMS))
-    tx = cbopt.trac(inner)
-    for form in FORMS.values():
-        state = cbopt.adopt_state(tx, PARAMS, form(saved))
+    fresh, tx = inner.init(PARAMS), cbopt.trac(inner)
+    saved = jax.tree.map_with_path(
+        lambda path, x, first: first if STATED.search(jax.tree_util.keystr(path)) else x,
+        used(fresh),
+        fresh,
+    )
+    options = {}
+    if name.endswith(("adamax", "adamaxw", "adopt")):  # No run of theirs has made these values.
+        options = {"origins": {"state/inner_state/0": "0"}}
+    for form, save in FORMS.items():
+        own = options
+        if form == "flax" and name.endswith(LOOKALIKES):
+            own = remedy("origins", "keeps no classes", tx, PARAMS, save(saved))
+        state = cbopt.adopt_state(tx, PARAMS, save(saved), **own)
         chex.assert_trees_all_equal(state, tx.init(PARAMS)._replace(inner_state=saved))
 
 
@@ -124,7 +113,6 @@ def test_a_rate_that_a_plateau_has_lowered_survives():
     ("old", "lost"),
     [
         (optax.chain(ADAM, optax.contrib.reduce_on_plateau()), "1/scale"),
-        (optax.inject_hyperparams(optax.adam)(0.1), "hyperparams"),
         (cbopt.l2_init(ADAM, strength=0.1), "anchor"),
         (optax.chain(ADAM, optax.scale_by_schedule(lambda n: 1.0)), "1/count"),
     ],
@@ -132,10 +120,8 @@ def test_a_rate_that_a_plateau_has_lowered_survives():
 @pytest.mark.parametrize("form", ["live", "flax"])
 def test_what_has_no_place_is_refused_by_name_until_it_is_given_up(old, lost, form):
     saved = used(old.init(PARAMS))
-    with pytest.raises(ValueError, match=f"would be lost.*drop=.*'{lost}'") as refusal:
-        cbopt.adopt_state(ADAM, PARAMS, FORMS[form](saved))
-    drop = str(refusal.value).partition("drop=['")[2].removesuffix("'].").split("', '")
-    state = cbopt.adopt_state(ADAM, PARAMS, FORMS[form](saved), drop=drop)
+    drop = remedy("drop", f"would be lost.*drop=.*'{lost}'", ADAM, PARAMS, FORMS[form](saved))
+    state = cbopt.adopt_state(ADAM, PARAMS, FORMS[form](saved), **drop)
     chex.assert_trees_all_equal(state[0].nu, optax.tree.get(saved, "nu"))
 
 
@@ -213,6 +199,7 @@ def test_a_wider_layer_keeps_its_old_units_records(form):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tx",
     [
@@ -269,7 +256,14 @@ def test_it_runs_under_jit_and_vmap_and_copies():
     saved = jax.tree.map(
         lambda *x: jnp.stack(x), *(used(ADAM.init(PARAMS), seed) for seed in (0, 1))
     )
-    states = jax.jit(jax.vmap(lambda x: cbopt.adopt_state(cbopt.adam(0.1), PARAMS, x)))(saved)
+
+    def adopt(**options):
+        one = functools.partial(cbopt.adopt_state, cbopt.adam(0.1), PARAMS, **options)
+        return jax.jit(jax.vmap(one))(saved)
+
+    with pytest.raises(ValueError, match=re.escape("origins={'state': '0'}")):
+        adopt()
+    states = adopt(origins={"state": "0"})
     chex.assert_trees_all_equal(states[:3], tuple(saved[0]))
     jax.tree.map(lambda x: x.delete(), cbopt.adopt_state(ADAM, PARAMS, live := ADAM.init(PARAMS)))
     assert not live[0].mu["w0"].is_deleted()
@@ -288,17 +282,16 @@ class Totalling(cbopt.extend.Method):
         return Totals(jnp.int32(0), {"sum": jnp.float32(0), "other": jnp.float32(-1)}, None)
 
 
-def test_a_row_of_layouts_serves_every_form(monkeypatch):
+def test_a_row_of_layouts_serves_every_form():
     def upgrade(old, new):
         return new._replace(both=new.both | {"sum": old["a"] + old["b"].sum() + old["c"]})
 
     layout = releases.Layout(Totals, ("steps", "a", "b", "c", "inner_state"), upgrade)
     releases.LAYOUTS.append(layout)
-    monkeypatch.setattr(Totals, "__new__", Totals.__new__)
-    releases._let_unpickle(layout)
     try:
         adam = used(ADAM.init(PARAMS))
-        saved = pickle.loads(pickle.dumps(Totals(np.int32(5), 1.0, np.ones(2), 4.0, adam)))
+        old = tuple.__new__(Totals, (np.int32(5), 1.0, np.ones(2), 4.0, adam))
+        saved = pickle.loads(pickle.dumps(cbopt.load_pickle(io.BytesIO(pickle.dumps(old)))))
         for form in FORMS.values():
             state = cbopt.adopt_state(cbopt.extend.wrap(ADAM, Totalling()), PARAMS, form(saved))
             chex.assert_trees_all_equal(state, Totals(5, {"sum": 7, "other": -1}, adam))

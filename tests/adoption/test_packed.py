@@ -13,7 +13,7 @@ from flax import nnx
 
 import cbopt
 from cbopt.plasticity.replacement import layout
-from tests.adoption.test_adopt import ADAM, FORMS, through_orbax, used
+from tests.adoption.states import ADAM, FORMS, through_orbax, used
 from tests.plasticity.networks import KEY, eager, mlp
 
 PARAMS, UNITS = mlp((4, 6, 5, 6, 3))

@@ -48,6 +48,7 @@ RUNS = {
     "muon": cbopt.muon(0.01),
     "int8": cbopt.adamw(0.01, state_dtype=jnp.int8),
     "lbfgs": cbopt.lbfgs(),
+    "lifelong": cbopt.lifelong(),
     "by_path": cbopt.by_path({"*": ADAM, "*/bias": cbopt.sgd(0.01, 0.9)}),
     **{name: build(ADAM, UNITS) for name, build in METHODS.items()},
     "continual_backprop": eager(ADAM, UNITS, replacement_rate=0.25, utility="contribution"),
@@ -56,6 +57,7 @@ RUNS = {
     "tracked": eager(
         ADAM, UNITS, utility="adaptable_contribution", track_weights=True, fresh=PARAMS
     ),
+    "multi_steps": optax.MultiSteps(cbopt.continual_backprop(ADAM, UNITS, key=KEY), 2),
     "all_signals": eager(
         optax.sgd(0.01),
         UNITS,

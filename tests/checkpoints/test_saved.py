@@ -2,12 +2,12 @@
 
 `files_1` holds the states of `format_1` as 0.1 wrote them with each library, and `files_2` those
 of the other `format_1` folders as 0.2 did. `files_3` and `files_4` are of `format_2`, from 0.3.
+The others are of states that are new since then.
 """
 
 import contextlib
 import functools
 import io
-import pickle
 from pathlib import Path
 
 import chex
@@ -24,10 +24,15 @@ from cbopt.adoption.packing import unpacked
 from cbopt.adoption.releases import LAYOUTS
 from tests.checkpoints import recurrent
 from tests.checkpoints.runs import ADAM, RUNS, UNITS, params_of, stepper
+from tests.marks import chosen
 from tests.plasticity.methods import METHODS
 
 HERE = Path(__file__).resolve().parent
 FILES = sorted(HERE.glob("files_*"))
+# All that the manual says is left out. The last is no state of the run, but `params` once more.
+AVERAGES = {"spread", "trend", "level", "stalled", "owed"}
+RETIRED = {"rewind": AVERAGES, "plastic": AVERAGES, "keep_params": {"kernel", "bias"}}
+RETIRED["multi_steps"] = {f"pending_{name}" for name in cbopt.ActivationStats._fields}
 
 
 @functools.cache
@@ -42,7 +47,7 @@ def by_others():
     """By name, the state as pickle, flax and Equinox give it."""
     found = {}
     for files in FILES:
-        pickled = pickle.loads((files / "states.pickle").read_bytes())
+        pickled = cbopt.load_pickle(io.BytesIO((files / "states.pickle").read_bytes()))
         packed = flax.serialization.msgpack_restore((files / "states.msgpack").read_bytes())
         with (files / "states.eqx").open("rb") as file:
             for name in sorted(pickled):
@@ -51,7 +56,9 @@ def by_others():
     return found
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", chosen(RUNS, "adamw", "int8", "continual_backprop", rest=pytest.mark.slow)
+)
 def test_training_goes_on(name):
     run = by_orbax()[name]  # Every type of state needs a saved checkpoint.
     state = cbopt.adopt_state(RUNS[name], run["params"], run["state"])
@@ -68,12 +75,15 @@ def test_training_goes_on(name):
 )
 def test_every_way_of_saving_gives_the_whole_state_or_fails(name, tx):
     run, (pickled, packed, leaves) = by_orbax()[name], by_others()[name]
-    target, state = tx.init(params_of(name)), cbopt.adopt_state(tx, run["params"], run["state"])
+    target, reports = tx.init(params_of(name)), []
+    state = cbopt.adopt_state(tx, run["params"], run["state"], report=reports.append)
+    dropped = {path.rpartition("/")[2] for path in reports[0].dropped}
+    assert dropped == RETIRED.get(name, set())
     chex.assert_trees_all_equal_shapes_and_dtypes(state, target)
     saved = leaves_by_path(run["state"])
     found = leaves_by_path(state) | leaves_by_path(unpacked(state))
     gone = {name for x in LAYOUTS for name in x.fields if name not in x.state_type._fields}
-    assert {path.rpartition("/")[2] for path in saved.keys() - found.keys()} <= gone
+    assert {path.rpartition("/")[2] for path in saved.keys() - found.keys()} <= gone | dropped
     chex.assert_trees_all_equal(*({p: x[p] for p in saved if p in found} for x in (found, saved)))
     others = [cbopt.adopt_state(tx, run["params"], x) for x in (pickled, packed, leaves)]
 
@@ -85,6 +95,20 @@ def test_every_way_of_saving_gives_the_whole_state_or_fails(name, tx):
         others.append(eqx.tree_deserialise_leaves(io.BytesIO(file.getvalue()), target))
     for other in others:
         chex.assert_trees_all_equal(other, state)
+
+
+def test_a_run_under_multi_steps_goes_on_under_accumulate():
+    run, tx = by_orbax()["multi_steps"], cbopt.accumulate(RUNS["multi_steps"].inner_opt, 2)
+    before, after = (
+        cbopt.adopt_state(x, run["params"], run["state"]) for x in (RUNS["multi_steps"], tx)
+    )
+    chex.assert_trees_all_equal(after.inner_state, before)
+
+
+def test_rewinds_echo_goes_on_from_its_earlier_place():
+    run = by_orbax()["rewind"]
+    saved = run["state"] | {"echo": np.float32(0.25)}
+    assert cbopt.adopt_state(RUNS["rewind"], run["params"], saved).actions.echo == 0.25
 
 
 def test_a_state_whose_layout_has_not_changed_needs_no_adoption():
@@ -103,6 +127,7 @@ def test_the_old_default_utility_goes_on_as_the_new_one():
     chex.assert_trees_all_close(stepper(tx)(run["params"], state)[0], run["next_params"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_state_of_the_first_release_gains_the_groups_that_it_did_not_find():
     units = cbopt.find_units(recurrent.loss, recurrent.PARAMS)
     saved = flax.serialization.msgpack_restore((FILES[0] / "recurrent.msgpack").read_bytes())
