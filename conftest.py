@@ -3,6 +3,7 @@
 JAX reads these variables when it is imported, which is after this. Subprocesses inherit them.
 """
 
+import gc
 import importlib.metadata
 import os
 
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage.
     if config.getoption("optimised"):
         return
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"

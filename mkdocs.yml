@@ -42,9 +42,11 @@ nav:
       - A first tour: notebooks/first_tour.md
       - Your own model: notebooks/your_own_model.md
   - Guides:
+      - An optimizer with no learning rate: lifelong.md
       - Is my network losing plasticity?: health.md
       - Keep it learning: plastic.md
       - Keep what was learnt: keeping.md
+      - A model in service: guides/service.md
       - Reinforcement learning: guides/reinforcement-learning.md
       - Continual and language-model training: guides/continual-training.md
       - Low precision: guides/low-precision.md

@@ -1,6 +1,7 @@
 """Every public name is documented, and importing them is light."""
 
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,14 @@ def test_every_name_is_documented():
     assert [name for name, value in PUBLIC.items() if not value.__doc__] == []
 
 
-def test_import_loads_no_optional_library():
+def test_import_loads_no_optional_library_and_makes_up_no_module():
     heavy = "{'equinox', 'flax', 'matplotlib', 'orbax', 'psutil', 'tqdm'}"
-    code = f"import sys, cbopt; print(sorted({heavy} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+    made_up = "[n for n, x in sys.modules.items() if n.startswith('cbopt') and not x.__spec__]"
+    code = f"import sys, cbopt; print(sorted({heavy} & set(sys.modules)), {made_up})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[] []\n"
+
+
+def test_one_file_reads_the_call_stack_and_none_starts_a_thread():
+    impure = re.compile(r"currentframe|_getframe|inspect\.stack|threading|concurrent\.futures")
+    files = Path(cbopt.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if impure.search(file.read_text())] == ["call_stack.py"]

@@ -62,6 +62,7 @@ def stepped(tx, params, grads=None):
     return jax.jit(lambda p: cbopt.step(tx, p, tx.init(p), grads)[0])(params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_tree_shows_what_the_model_does(name):
     def axes(matrices):

@@ -34,6 +34,7 @@ def test_links(path):
 SHORT = {
     "new_method": ((), ""),
     "own_optimizer": ((), ""),
+    "bdh": (pytest.mark.sweep, "--steps 3"),
     "brax_ppo": (pytest.mark.others, "--steps 1000 --env fast"),
     "rejax_sac": (pytest.mark.others, "--steps 600"),
     "pretrained": (

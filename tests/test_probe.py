@@ -188,7 +188,8 @@ def test_it_cannot_tell_from_a_few_inputs_that_hardly_vary(copies, off, start):
     }
     health = cbopt.probe(mlp(jax.nn.relu), params, x)
     assert health.verdict.startswith(start)
-    assert health.losing_plasticity != ("(10% of their size varies)" in health.verdict)
+    cannot_tell = "(10% of their size varies)" in health.verdict
+    assert health.losing_plasticity is (None if cannot_tell else True)
 
 
 NEIGHBOURS = RNG.integers(0, len(X), (len(X), 2))
@@ -203,6 +204,7 @@ MIXERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mix", "others"), MIXERS.values(), ids=MIXERS)
 def test_a_graph_or_a_sequence_is_not_cut(mix, others):
     def model(p, *args):
@@ -220,6 +222,7 @@ def test_the_examples_of_a_transformer_are_separate():
     assert batches.are_separate(model.apply, jax.eval_shape(model.init, KEY, tokens), (tokens,))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_batch():
     def temporaries(examples):
         shapes = {"w": (64, 4096), "b": (4096,), "out": (4096, 2)}

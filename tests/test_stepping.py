@@ -5,6 +5,7 @@ import functools
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -39,6 +40,23 @@ def test_any_transformation_gets_its_keywords_and_may_skip_a_leaf():
 
     tx = optax.GradientTransformationExtraArgs(lambda params: (), update)
     assert cbopt.step(tx, [ONE, ONE], (), [ONE, None], scale=4.0)[0] == [5, 1]
+
+
+PARAMS = {"w": jnp.ones(2), "index": jnp.arange(2)}
+
+
+@pytest.mark.parametrize("tx", [optax.sgd(0.5), optax.adam(0.5), cbopt.adam(0.5)])
+@pytest.mark.parametrize("of_index", [None, np.zeros(2, jax.dtypes.float0)])
+def test_a_swap_is_refused_if_the_trees_show_it_and_keywords_work(tx, of_index):
+    state, grads = tx.init({"w": PARAMS["w"], "index": None}), PARAMS | {"index": of_index}
+    with pytest.raises(ValueError, match=r"The order is cbopt.step\(tx, params, state, grads\)"):
+        cbopt.step(tx, grads, state, PARAMS)
+    params, grads = (PARAMS | {"index": None},) * 2
+    for swapped in ((tx, state, params, grads), (tx, params, grads, state), (params, tx, state, 0)):
+        with pytest.raises(ValueError, match="The order is"):
+            cbopt.step(*swapped)
+    new, _ = cbopt.step(tx, grads=grads, state=state, params=params)
+    np.testing.assert_allclose(new["w"], 0.5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 COPIES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 # The rest of these classes is for cbopt's own use, or is flax's.
-MEMBERS = {"cbopt.extend.Step": ["weights", "move", "reset", "when"]}
+MEMBERS = {"cbopt.extend.Step": ["weights", "when"]}
 
 
 def public(module):

@@ -9,6 +9,7 @@ import pytest
 
 import cbopt
 from tests.contract import ROUTES, random_like, stepper
+from tests.marks import chosen_values
 
 # Each with all of its optional state switched on.
 RULES = {
@@ -24,9 +25,18 @@ RULES = {
     "muon": cbopt.muon,
 }
 ALL = {**RULES, "lbfgs": functools.partial(cbopt.lbfgs, linesearch=False, memory_size=3)}
+# Shared checks pass a learning rate. A hundredth stands for a factor of 1, at which it learns.
+ALL["lifelong"] = lambda learning_rate, rounding=None: cbopt.lifelong(
+    factor=100 * learning_rate, rounding=rounding
+)
+WITH_RATES = {name: make for name, make in ALL.items() if name != "lifelong"}
 
 each_rule = pytest.mark.parametrize("make", RULES.values(), ids=RULES)
 each_optimizer = pytest.mark.parametrize("make", ALL.values(), ids=ALL)
+# For what the driver does alike for every rule.
+one_rule = pytest.mark.parametrize("make", chosen_values(RULES, "adamw"))
+# L-BFGS and `lifelong` do without the driver.
+few_optimizers = pytest.mark.parametrize("make", chosen_values(ALL, "adamw", "lbfgs", "lifelong"))
 each_route = pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import cbopt
-from tests.contract import assert_close, random_like, stepper
+from tests.contract import assert_close, random_like, stepper, train
 from tests.optimizers.cases import each_optimizer, each_route, layer
 from tests.plasticity.networks import KEY, eager, mlp
 
@@ -71,9 +71,23 @@ def test_state_is_sharded_like_its_parameter(make, kind):
         state = tx.init(params)
         new, new_state = stepper(tx, {})(params, state, params)
     assert_close(new, expected)
-    for x in jax.tree.leaves((state, new, new_state)):
-        if x.shape[-1:] == (6,):
+    for path, x in jax.tree.leaves_with_path((state, new, new_state)):
+        # Every device has all of `lifelong`'s few directions.
+        if x.shape[-1:] == (6,) and "learnt" not in str(path):
             assert x.sharding.shard_shape(x.shape)[-1] == 3
+
+
+@each_mesh
+def test_lifelong_with_inputs_and_copies_on_several_devices(kind):
+    params = random_like({"kernel": np.zeros((8, 12), "f"), "stack": np.zeros((2, 10, 6), "f")})
+    matrices = {"kernel": cbopt.Matrix(0, 1), "stack": cbopt.Matrix(2, 1, stack=0)}
+    tx, specs = cbopt.lifelong(matrices=matrices), dict.fromkeys(params, jax.P("x"))
+    expected, _ = train(stepper(tx, {}), params, tx.init(params))
+    with mesh(kind):
+        params = jax.device_put(params, specs)
+        new, state = train(stepper(tx, {}), params, tx.init(params))
+    assert_close(jax.device_get(new), expected)
+    assert not any(x.is_fully_replicated for x in jax.tree.leaves((new, state.trail)))
 
 
 @each_optimizer

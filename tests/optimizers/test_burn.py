@@ -9,7 +9,8 @@ import pytest
 import cbopt
 from cbopt.kernels import route as kernel_route
 from tests.contract import round_trip, through_update
-from tests.optimizers.cases import RULES
+from tests.marks import few
+from tests.optimizers.cases import one_rule
 
 halves = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 
@@ -145,6 +146,7 @@ def test_adafactor_rests_on_zero_gradients(expect, shape):
     expect(cbopt.adafactor(0.1), zeros, (zeros, zeros), (zeros, zeros), tolerance=0)
 
 
+@pytest.mark.slow
 @halves
 def test_adafactor_keeps_float32_state_through_a_checkpoint(route, dtype):
     tx, param = cbopt.adafactor(0.1, scale_parameter=False), jnp.array([[1, -2], [3, -4]], dtype)
@@ -188,12 +190,14 @@ def assert_resumes(route, tx, before, after):
 
 @pytest.mark.parametrize(
     "tx",
-    [
-        cbopt.lion(0.1, weight_decay=0.1, clip=optax.clip(0.1)),
-        cbopt.lamb(0.1, weight_decay=0.1, clip=cbopt.clip_by_tensor_norm(0.5)),
-        cbopt.lamb(0.01, weight_decay=0.1),
-        cbopt.adafactor(0.1, weight_decay=0.1, clip=optax.clip(0.1)),
-    ],
+    few(
+        [
+            cbopt.lion(0.1, weight_decay=0.1, clip=optax.clip(0.1)),
+            cbopt.lamb(0.1, weight_decay=0.1, clip=cbopt.clip_by_tensor_norm(0.5)),
+            cbopt.lamb(0.01, weight_decay=0.1),
+            cbopt.adafactor(0.1, weight_decay=0.1, clip=optax.clip(0.1)),
+        ]
+    ),
 )
 def test_a_layer_resumes(route, tx):
     inputs = ([[0.25, -0.75]], [[-1, 0.5]], [[0.125, -2]])
@@ -201,7 +205,7 @@ def test_a_layer_resumes(route, tx):
     assert_resumes(route, tx, [first], [first, *rest])
 
 
-@pytest.mark.parametrize("make", RULES.values(), ids=RULES)
+@one_rule
 @pytest.mark.parametrize("route", ["update", "step"], indirect=True)
 def test_resuming_after_shrinking_gradients(route, make):
     *before, after = (gradient(np.ones((2, 2)), scale) for scale in (1.0, 0.01, -0.01))

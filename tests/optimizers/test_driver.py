@@ -13,14 +13,24 @@ from flax.core import freeze
 
 import cbopt
 from tests.contract import assert_close, random_like, stepper, through_update
-from tests.optimizers.cases import ALL, RULES, each_optimizer, each_route, each_rule, layer, run
+from tests.marks import chosen
+from tests.optimizers.cases import (
+    ALL,
+    WITH_RATES,
+    each_route,
+    each_rule,
+    few_optimizers,
+    layer,
+    one_rule,
+    run,
+)
 
 
-@each_optimizer
+@few_optimizers
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_rounds_the_float32_step_once(make, dtype):
     tx, params = (
-        make(0.01, **({"rounding": "nearest"} if make in RULES.values() else {})),
+        make(0.01, **({"rounding": "nearest"} if make is not ALL["lbfgs"] else {})),
         layer(dtype),
     )
     step, state = stepper(tx, {}), tx.init(params)
@@ -38,7 +48,7 @@ def test_half_precision_rounds_the_float32_step_once(make, dtype):
     chex.assert_trees_all_equal_dtypes(updates, params)
 
 
-@each_rule
+@one_rule
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_half_precision_state_takes_the_steps_of_float32(make, dtype):
     """Gradients from 1 down to 3e-5, whose squares float16 cannot hold, and then none."""
@@ -67,7 +77,7 @@ def test_an_update_has_the_promoted_dtype():
         assert tx.update(grad, tx.init(param), param)[0].dtype == dtype
 
 
-@each_optimizer
+@few_optimizers
 @each_route
 def test_odd_leaves(make, route):
     params = {"scalar": 2.0, "empty": jnp.zeros((0, 3)), "none": None, "int": jnp.arange(3)}
@@ -79,7 +89,7 @@ def test_odd_leaves(make, route):
     assert all(x.size > 0 for x in jax.tree.leaves(state))
 
 
-@each_rule
+@one_rule
 def test_a_none_gradient_leaves_parameter_and_state_alone(make):
     tx, params = make(0.01, weight_decay=0.1), layer()
     before = run(tx, params, [params])
@@ -90,7 +100,7 @@ def test_a_none_gradient_leaves_parameter_and_state_alone(make):
         assert np.array_equal(old, new) == ("kernel" in str(path))
 
 
-@each_optimizer
+@few_optimizers
 def test_complex_parameters_are_refused_with_a_remedy_that_works(make):
     params = {"z": jnp.array([1 + 2j])}
     with pytest.raises(TypeError, match=r"'z' is complex.*split_real_and_imaginary"):
@@ -160,7 +170,7 @@ def numeric_arguments(make):
     }
 
 
-@each_optimizer
+@pytest.mark.parametrize("make", WITH_RATES.values(), ids=WITH_RATES)
 def test_every_number_is_validated(make):
     good = numeric_arguments(make)
     for name in good:
@@ -169,9 +179,8 @@ def test_every_number_is_validated(make):
                 make(**{**good, name: bad})
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "adamw" else pytest.mark.slow) for name in ALL]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", chosen(WITH_RATES, "adamw"))
 def test_every_number_may_be_traced(name):
     make = ALL[name]
     values, params = numeric_arguments(make), layer()
@@ -198,7 +207,7 @@ def test_every_number_may_be_traced(name):
         )
 
 
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", chosen(ALL, "adamw", rest=pytest.mark.slow))
 def test_inject_hyperparams(name):
     static = {"muon": ("stack_axes",), "lbfgs": ("memory_size",)}.get(name, ())
     injected = optax.inject_hyperparams(ALL[name], static_args=static)(learning_rate=0.01)

@@ -16,13 +16,14 @@ from cbopt._core import blocks
 from cbopt.optimizers import formats, states
 from tests import contract
 from tests.contract import random_like
-from tests.marks import few
+from tests.marks import chosen_values, few
 from tests.optimizers.cases import each_route, run
 
 FORMATS = {
     "bfloat16": {"state_dtype": jnp.bfloat16},
     "int8": {"state_dtype": jnp.int8},
 }
+one_format = pytest.mark.parametrize("options", chosen_values(FORMATS, "int8"))
 each_format = pytest.mark.parametrize("options", FORMATS.values(), ids=FORMATS)
 SUITED = {
     "sgd": functools.partial(cbopt.sgd, momentum=0.9),
@@ -99,7 +100,7 @@ def test_leaves_and_neighbours_round_independently():
 
 
 @pytest.mark.slow
-@each_format
+@one_format
 def test_second_moments_follow_a_gradient_that_shrinks_a_thousandfold(options):
     steps, sizes = 20_000, np.geomspace(0.1, 10, 4096, dtype="f4")
 
@@ -112,6 +113,7 @@ def test_second_moments_follow_a_gradient_that_shrinks_a_thousandfold(options):
     assert abs(ratio.mean() - 1) < 0.02 and ratio.min() > 0.3 and ratio.max() < 3
 
 
+@pytest.mark.slow
 @each_format
 @pytest.mark.parametrize("make", SUITED.values(), ids=SUITED)
 def test_each_rule_goes_where_it_goes_in_float32(make, options):
@@ -126,7 +128,8 @@ def test_each_rule_goes_where_it_goes_in_float32(make, options):
     assert abs(np.vdot(travelled, wanted) / np.vdot(wanted, wanted) - 1) < 0.02
 
 
-@each_format
+@pytest.mark.slow
+@one_format
 @pytest.mark.parametrize("check", contract.CHECKS)
 def test_contract(check, options):
     check(cbopt.adamw(0.01, **options), wide_layer())
@@ -145,6 +148,7 @@ def test_int8_takes_little_over_two_bytes():
     assert sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) < 2.07 * 33_300
 
 
+@pytest.mark.slow
 @each_route
 @pytest.mark.parametrize("moments", few(["typical", "zero"], 1))
 def test_a_reset_mends_codes_and_spares_the_rest_of_their_blocks(route, moments):
@@ -179,8 +183,9 @@ class Decay(cbopt.extend.Method):
     def init(self, params):
         return self.state_type(None)
 
-    def weights(self, step, state):
-        return step.move({p: 0.9999 * w.astype("f4") for p, w in step.weights.items()}), state
+    def propose(self, step, state):
+        decayed = {path: 0.9999 * w.astype("f4") for path, w in step.weights.items()}
+        return cbopt.extend.Edit(decayed), state
 
 
 def shrinking(inner):
@@ -239,6 +244,7 @@ def test_a_small_penalty_survives_bfloat16_gradients(route, inner, dtype):
     np.testing.assert_allclose(momentum, 1.001, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_rounding_passes_gradients_and_codes_refuse_them():
     def end(rate, make):
         x = jnp.ones(4096, jnp.bfloat16)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-QUICK = "adamw or adafactor or never_gathered"
+QUICK = "adamw or never_gathered or lifelong_with_inputs"
 
 
 @pytest.mark.parametrize(
