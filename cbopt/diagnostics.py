@@ -12,7 +12,7 @@ from cbopt._core.validation import FRACTION, check
 from cbopt.optimizers.lifelong.optimizer import LifelongState
 from cbopt.optimizers.lifelong.summary import learnt_scalars
 from cbopt.plasticity.need.summary import consolidate_summary, plastic_summary
-from cbopt.plasticity.replacement.reporting import group_reports, receipt_summary, unboxed
+from cbopt.plasticity.replacement.reporting import group_reports, unboxed
 from cbopt.units.stats import ActivationStats, activation_stats
 
 __all__ = [
@@ -144,9 +144,7 @@ def summary(
             `<group>/mean_age` and `<group>/mean_utility`. With `plastic` or `rewind` it gives,
             under `plastic/`: `evidence`, `alarm_steps` and `growth` for what they saw; `damping`,
             `pull`, `hidden_pull` and `units_due` for what each rule does now; `total_pull`,
-            `total_hidden_pull` and `replacements` for the whole run; and `active`. Both kinds give
-            `updates_rescaled`, which is 1 while the weights move as if something rescaled the
-            method's updates. Outside `jit` that also gives a warning with the remedy. With
+            `total_hidden_pull` and `replacements` for the whole run; and `active`. With
             `consolidate` it gives, under `consolidate/`: `tasks_ended`, `steps_in_task` and
             `firmness`, which is the strength less what has faded.
             With `lifelong` it gives, under `lifelong/`: `rate`, as a share of the weights' first
@@ -176,8 +174,7 @@ def summary(
         scalars[f"{name}/replacements"] = group.replacements.sum()
         scalars[f"{name}/mean_age"] = group.age.mean(dtype=jnp.float32)
         scalars[f"{name}/mean_utility"] = group.utility.mean()
-    scalars |= _lifelong_summary(state) | plastic_summary(state) | consolidate_summary(state)
-    return scalars | receipt_summary(state)
+    return scalars | _lifelong_summary(state) | plastic_summary(state) | consolidate_summary(state)
 
 
 def _lifelong_summary(tree: PyTree) -> dict[str, jax.Array]:

@@ -7,7 +7,6 @@ import optax
 
 from cbopt._core import stepping
 from cbopt._core.paths import PyTree, leaf_paths
-from cbopt.plasticity import callers
 
 _ORDER = (
     "The order is cbopt.step(tx, params, state, grads), which is not that of tx.update. To be "
@@ -48,8 +47,6 @@ def step(
     """
     if swap := _swap(tx, params, state, grads):
         raise ValueError(f"{swap}. {_ORDER}")
-    if not stepping.routes_of(tx):
-        callers.ask_methods(tx, params, state, grads, extra)
     return stepping.step(tx, params, state, grads, **extra)
 
 

@@ -58,7 +58,7 @@ def test_summary_is_a_flat_dict_of_scalars():
     params, state, masks = train(eager(optax.sgd(0.1), units), params, 9)
     activations = {"h0": jnp.eye(8), "h1": cbopt.activation_stats(jnp.eye(2, 8))}
     scalars = jax.jit(diagnostics.summary)(params=params, activations=activations, state=state)
-    assert len(scalars) == 1 + 4 + 2 + 2 * 3 + 1
+    assert len(scalars) == 1 + 4 + 2 + 2 * 3
     assert all(value.shape == () for value in scalars.values())
     assert scalars["h0/effective_rank"] == pytest.approx(8, rel=1e-5)
     assert scalars["h1/dead_share"] == 0.75

@@ -1,23 +1,28 @@
-"""The guard: refuses those of optax's wrappers around a method that would spoil it.
+"""The guard: refuses what surrounds a method, if that would spoil its edits.
 
-optax tells a transformation nothing of what surrounds it, but while a step is traced the wrappers
-are on Python's call stack. The guard can only raise, and knows the versions of optax that
-`pyproject.toml` admits. `docs/architecture.md` says why it is not part of the compiled step.
+Through `update` an edit travels as an update, and neither optax nor JAX tells a transformation
+what becomes of it. Python's call stack does: optax's wrappers are on it while a step is traced,
+and the whole traced program while it is compiled. This is the only file that reads it, and it can
+only raise. `docs/architecture.md` compares it with the guards that need no call stack.
 """
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
 
 from cbopt._core import trees
-from cbopt._core.call_stack import optax_calls
 from cbopt._core.paths import PyTree, leaves_by_path
-from cbopt.plasticity import nesting
+from cbopt.plasticity import arrivals
 from cbopt.plasticity.method import Method
+from cbopt.plasticity.step import Tensors
+from cbopt.units.program import jaxprs
 
 Variables = Mapping[str, Any]
 _USE_CHAIN = (
@@ -26,48 +31,61 @@ _USE_CHAIN = (
 )
 
 
-class SpoiltError(ValueError):
-    """What surrounds a method would make its result wrong."""
+def marked(updates: Tensors, method: str | None) -> Tensors:
+    """The same updates. A program that rescales them is refused when it is compiled.
 
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Question:
-    """Stands in for a method's state, and asks its nest only to look at what surrounds it.
-
-    No jitted function has seen it with this `update` before, so each on the way is traced again.
+    With `None` for the method, what becomes of these copies does not count.
     """
-
-    update: Callable[..., Any]
-
-
-def ask_methods(
-    tx: optax.GradientTransformation, params: PyTree, state: Any, grads: PyTree, extra: Variables
-) -> None:
-    """Raises what the methods in `tx` would, had no `jax.jit` around them kept an earlier trace."""
-    if not nesting.editors_in(state):
-        return
-
-    def is_method(node: Any) -> bool:
-        return nesting.is_method_state(type(node))
-
-    def attempt() -> None:
-        tx.update(grads, questions, params, **extra)
-
-    questions = jax.tree.map(
-        lambda node: Question(tx.update) if is_method(node) else node, state, is_leaf=is_method
-    )
-    try:
-        jax.eval_shape(attempt)
-    except SpoiltError:
-        raise
-    except Exception:  # A wrapper reads the state. If it is the step that fails, the step will say.
-        return
+    # For a single number, a mask would look like a rate.
+    paths = [p for p, x in updates.items() if isinstance(x, jax.core.Tracer) and x.size != 1]
+    return updates | {
+        path: _mark.bind(updates[path], method=method, runs=0, checks=path == paths[0])
+        for path in paths
+    }
 
 
-def is_question(state: Any) -> bool:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Question))
-    return any(isinstance(node, Question) for node in nodes)
+def _lowered(_: Any, update: Any, *, method: str | None, runs: int, checks: bool) -> list[Any]:
+    """No operation at all, after a look at the program that is being compiled."""
+    if not (checks and method):
+        return [update]
+    frames = itertools.dropwhile(lambda frame: _package(frame) == "cbopt", _frames())
+    own = itertools.takewhile(lambda frame: _package(frame) == "jax", frames)
+    held = (x for frame in own for x in frame.f_locals.values())
+    programs = [jaxprs.unpack(x).jaxpr for x in held if isinstance(x, Jaxpr | ClosedJaxpr)]
+    if programs and (found := arrivals.spoilt(programs[-1])) and found.mark:
+        name = found.mark.params["method"]
+        how = "scales or clips" if found.factor is None else f"multiplies by {found.factor:g}"
+        raise ValueError(
+            f"This program {how} the updates of {name} before it applies them. They hold its "
+            "changes to the weights, which would be spoilt. Apply them as they are, and make that "
+            f"a part of the optimizer: cbopt.chain({name}(...), optax.scale(rate)). For a rate "
+            "that your loop sets, use optax.inject_hyperparams(optax.scale) there. To skip a "
+            "step, use jnp.where."
+        )
+    return [update]
+
+
+def _batched(updates: Any, axes: Any, *, runs: int, **params: Any) -> tuple[jax.Array, int]:
+    return _mark.bind(jnp.moveaxis(updates[0], axes[0], 0), runs=runs + 1, **params), 0
+
+
+_mark = Primitive(arrivals.MARK)
+_mark.def_impl(lambda update, **_: update)
+_mark.def_abstract_eval(lambda update, **_: update)
+mlir.register_lowering(_mark, _lowered)
+batching.primitive_batchers[_mark] = _batched
+ad.defjvp(_mark, lambda tangent, update, **_: tangent)
+
+
+def _frames() -> Iterator[FrameType]:
+    """Innermost first."""
+    frame = inspect.currentframe()
+    while frame and (frame := frame.f_back):
+        yield frame
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
 def refuse_spoilers(methods: Sequence[Method], params: PyTree, extra: Variables) -> None:
@@ -76,33 +94,34 @@ def refuse_spoilers(methods: Sequence[Method], params: PyTree, extra: Variables)
     name, paths = methods[-1].name, leaves_by_path(params).keys()
     # Methods that need activations miss them by themselves, and the others do not mind.
     absent = {key for x in methods for key in x.keywords} - {"activations", *extra}
-    for wrapper, local in optax_calls():
+    for frame in (frame for frame in _frames() if _package(frame) == "optax"):
+        wrapper, local = frame.f_code.co_qualname.partition(".")[0], dict(frame.f_locals)
         if wrapper == "lookahead":
-            raise SpoiltError(
+            raise ValueError(
                 f"optax's lookahead would take back part of what {name} does to the weights, from "
                 "inside it as well. Leave it out. For smoother weights to predict with, use "
                 f"cbopt.average({name}(...)) and cbopt.evaluation_params."
             )
         if wrapper in ("mechanize", "schedule_free"):
-            raise SpoiltError(
+            raise ValueError(
                 f"optax's {wrapper} would undo or rescale what {name} does to the weights. Make "
                 f"it the inner optimizer: {name}({wrapper}(...), ...)."
             )
         if lost := absent & local.get("extra_args", {}).keys():
-            raise SpoiltError(
+            raise ValueError(
                 f"{min(lost)}= reaches optax.{wrapper}, but not the method inside it: something "
                 "between them takes no keywords. Use cbopt.accumulate for optax.MultiSteps, and "
                 "make a wrapper of your own an optax.GradientTransformationExtraArgs."
             )
         earlier, later = _members(wrapper, local)
         if not all(_passes_on(*member, local["params"], set(paths)) for member in later):
-            raise SpoiltError(
+            raise ValueError(
                 f"What follows {name} in this optax.{wrapper} would scale or clip its changes to "
                 f"the weights along with the updates. {_USE_CHAIN}"
             )
         resets = any(method.resets for method in methods)
         if resets and earlier and _keeps_moments(earlier, params, local["params"]):
-            raise SpoiltError(
+            raise ValueError(
                 f"What precedes {name} in this optax.{wrapper} keeps moments, which would miss "
                 f"its resets. {_USE_CHAIN}"
             )

@@ -8,6 +8,7 @@ import optax
 
 from cbopt._core import stepping, trees
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
+from cbopt.plasticity import callers
 from cbopt.plasticity.nesting import checked_inner
 
 
@@ -63,7 +64,9 @@ def keep_params(inner: optax.GradientTransformation) -> optax.GradientTransforma
                 is_leaf=lambda node: node is None,
             )
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
-        return updates, kept(state, stepping.apply_updates(params, updates), inner_state)
+        # That they reach this copy must not hide from the guard what the trainer does to them.
+        own = replace_leaves(updates, callers.marked(leaves_by_path(updates), None))
+        return updates, kept(state, stepping.apply_updates(params, own), inner_state)
 
     def tuned_step(
         params: PyTree, state: KeepParamsState, grads: PyTree, **extra: Any

@@ -24,8 +24,7 @@ class Method:
     the innermost outwards. Each stage gets and returns the method's own state.
 
     Attributes:
-        state_type: a NamedTuple with a field `inner_state`, which cbopt fills in. So it does a
-            field `receipt`, if there is one, by which it notices that the updates are rescaled.
+        state_type: a NamedTuple with a field `inner_state`, which cbopt fills in.
         roles: by field of that state, how it follows other methods' changes to the weights; see
             `register_state`. Other fields are left alone.
         keywords: the extra arguments that it reads from `step.extra`. They do not reach the

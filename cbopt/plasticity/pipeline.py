@@ -85,8 +85,6 @@ class Nest:
         self.stages, self.optimizer = tuple(stages), optimizer
         self.methods = [stage for stage in stages if isinstance(stage, Method)]
         self.writers = Writers.among(stages)
-        writers = self.writers.methods.items()
-        self._receipted = [index for index, x in writers if "receipt" in x.state_type._fields]
         self.followers = [*map(nesting.follower, stages), Follower(optimizer)]
         # Updates that are rescaled after cbopt's optimizer has rounded them are rounded again.
         earlier = (tx for stage in stages if isinstance(stage, Chain) for tx in stage.before)
@@ -109,10 +107,9 @@ class Nest:
             for index, (follower, state) in enumerate(zip(self.followers, states, strict=True)):
                 if index != writer and (changed := set(paths) - frozen):
                     follower.slots(state, params, changed, change)
-        for index in self._receipted:
-            weights = leaves_by_path(params)
-            receipt = receipts.first(weights, find_shards(weights), self._frozen.paths(params))
-            states[index] = states[index]._replace(receipt=receipt)
+        for index in self.writers.methods:
+            if hasattr(states[index], "receipt"):
+                states[index] = states[index]._replace(receipt=receipts.blank())
         return nesting.join(self.stages, states)
 
     def advance(
@@ -128,12 +125,7 @@ class Nest:
         trial = trials.current()
         if additive and self.writers.methods and not trial:
             callers.refuse_spoilers([*self.writers.methods.values()], params, extra)
-        if callers.is_question(state):
-            return grads, state
         states = nesting.split(self.stages, state)
-        # Receipts stay out of the conditionals.
-        kept = {index: states[index].receipt for index in self._receipted}
-        states = [x._replace(receipt=None) if i in kept else x for i, x in enumerate(states)]
         step = self._begin(params, grads, extra)
         nesting.check_anchors(self.stages, states, step.old)
         step, adjusted, extras = self._gradient_stages(step, states, Gradients(params, grads))
@@ -145,12 +137,15 @@ class Nest:
             # What a sleeper reads of the old weights would be copied, were they overwritten.
             tree, states = optimise(step, states, additive, in_place=not sleepers)
             if self.writers.methods:
-                step = self._drafted(step, tree, states, additive)
-                step = self.writers.tried(step, trial) if trial else self.writers.written(step)
-                tree, states = replace_leaves(tree, step.written.results), [*step.written.states]
-        for index, old in kept.items():
-            receipt = receipts.renewed(old, step, tree, additive)
-            states[index] = states[index]._replace(receipt=receipt)
+                drafted = self._drafted(step, tree, states, additive)
+                step = (
+                    self.writers.tried(drafted, trial) if trial else self.writers.written(drafted)
+                )
+                (before, _), (results, (*states,)) = drafted.arrays, step.arrays
+                if additive and not trial:
+                    edited = {path: x for path, x in results.items() if x is not before[path]}
+                    results = results | callers.marked(edited, self.writers.name)
+                tree = replace_leaves(tree, results)
         return tree, nesting.join(self.stages, states)
 
     def between_steps(

@@ -71,15 +71,15 @@ def test_members_that_share_no_tensor_may_stand_in_either_order(order):
     chex.assert_trees_all_close(new, expected, rtol=1e-5)
 
 
-def test_step_refuses_a_method_whose_jitted_update_has_been_traced_before():
+def test_a_method_whose_jitted_update_has_been_traced_before_is_guarded_too():
     method = METHODS["shrink_and_perturb"](SGD, UNITS)
     jitted = optax.GradientTransformation(method.init, jax.jit(method.update))
 
     def stepped(tx):
-        return jax.eval_shape(lambda: cbopt.step(tx, PARAMS, tx.init(PARAMS), PARAMS))
+        return stepper(tx).lower(PARAMS, tx.init(PARAMS), PARAMS)
 
     stepped(optax.chain(LAST, jitted))
-    with pytest.raises(ValueError, match="What follows"):
+    with pytest.raises(ValueError, match=r"multiplies by -0.001 the updates of shrink"):
         stepped(optax.chain(jitted, LAST))
 
 

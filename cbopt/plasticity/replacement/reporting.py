@@ -10,7 +10,6 @@ import optax
 
 from cbopt._core.paths import PyTree, is_box, join
 from cbopt.plasticity.methods.rewind import RewindState
-from cbopt.plasticity.receipts import Receipt, are_rescaled
 from cbopt.plasticity.replacement.state import ReplacementState
 
 _FROM_ACTIVATIONS = {"mean", "magnitude", "deviation", "active", "utility", "silence"}
@@ -51,7 +50,6 @@ def report(state: PyTree) -> dict[str, GroupReport]:
         >>> cbopt.report(tx.init(params))["hidden"].age.tolist()
         [0, 0, 0]
     """
-    receipt_summary(state)
     reports = group_reports(state)
     if not reports and not any(states_in(state, RewindState)):
         raise ValueError(
@@ -60,13 +58,6 @@ def report(state: PyTree) -> dict[str, GroupReport]:
             "target, or its states come back as plain dicts."
         )
     return reports
-
-
-def receipt_summary(state: PyTree) -> dict[str, jax.Array]:
-    """Whether something rescales the methods' updates. Outside `jit` that gives a warning."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Receipt))
-    found = [node for node in nodes if isinstance(node, Receipt)]
-    return {"updates_rescaled": are_rescaled(found).astype(jnp.int32)} if found else {}
 
 
 def group_reports(state: PyTree) -> dict[str, GroupReport]:

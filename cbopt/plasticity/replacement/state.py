@@ -26,7 +26,7 @@ class ReplacementState(NamedTuple):
         stacks: the records of all groups of one shape, with a row for each group.
         spreads: a row of the tensors' initial means, and one of their deviations; or `None`.
         fresh: by path, each tensor's copy in the fresh model, if one was given.
-        receipt: what shows whether its updates arrive.
+        receipt: unused; checkpoints hold it.
         inner_state: the inner optimizer's state.
     """
 

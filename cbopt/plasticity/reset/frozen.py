@@ -1,16 +1,15 @@
 """Finds the tensors that an optimizer never trains, from where their gradients go."""
 
-import functools
-import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import optax
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn
 
 from cbopt._core import trees
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path
+from cbopt.plasticity import flows
 from cbopt.units.layout import Group
 from cbopt.units.program import jaxprs
 
@@ -50,38 +49,19 @@ def _frozen(tx: optax.GradientTransformation, params: PyTree) -> frozenset[str]:
     except Exception:  # It needs more arguments, or other gradients. `cbopt.check` has those.
         return frozenset()
     weights, outputs = leaves_by_path(params), leaf_paths(updates)
-    bits = {path: 1 << index for index, path in enumerate(weights)}
-    remembered = [0] * len(jax.tree.leaves(state))
+    gradients = [frozenset({path} if x.shape else ()) for path, x in weights.items()]
+    remembered = [flows.NONE] * len(jax.tree.leaves(state))
     for _ in range(3):  # A gradient may wait in the state for a step or two.
-        reached = _follow(closed.jaxpr, [*bits.values(), *remembered, *[0] * len(bits)])
+        inputs = [*gradients, *remembered, *[flows.NONE] * len(weights)]
+        reached = flows.follow(closed.jaxpr, inputs, _through_arrays)
         remembered = reached[len(outputs) :]
-    trained = {path for path, found in zip(outputs, reached, strict=False) if found & bits[path]}
+    trained = {path for path, found in zip(outputs, reached, strict=False) if path in found}
     frozen = {path for path, x in weights.items() if x.shape and path not in trained}
     # An optimizer that trains nothing at all is there to leave the work to the method.
     return frozenset(frozen if trained else ())
 
 
-def _follow(jaxpr: Any, inputs: Sequence[int]) -> list[int]:
-    """For each output, the gradients that reach it, as bits.
-
-    Not through scalars: a global norm, or a test for NaN, reads a gradient without training.
-    """
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-
-    def read(var: Any) -> int:
-        return 0 if isinstance(var, Literal) or not jaxprs.shape(var) else known.get(var, 0)
-
-    def union(sets: Sequence[int]) -> int:
-        return functools.reduce(operator.or_, sets, 0)
-
-    for eqn in jaxpr.eqns:
-        operands = [*map(read, eqn.invars)]
-        if eqn.primitive.name in jaxprs.CALLS:
-            results = _follow(jaxprs.body(eqn).jaxpr, operands)
-        elif eqn.primitive.name == "cond":
-            branches = (jaxprs.unpack(branch).jaxpr for branch in eqn.params["branches"])
-            results = [*map(union, zip(*(_follow(b, operands[1:]) for b in branches), strict=True))]
-        else:
-            results = [union(operands)] * len(eqn.outvars)
-        known.update(zip(eqn.outvars, results, strict=True))
-    return [*map(read, jaxpr.outvars)]
+def _through_arrays(eqn: JaxprEqn, operands: list[flows.Labels]) -> flows.Labels:
+    """A global norm, or a test for NaN, reads a gradient without training, and gives a scalar."""
+    pairs = zip(eqn.invars, operands, strict=False)
+    return flows.union([labels for var, labels in pairs if jaxprs.shape(var)])
