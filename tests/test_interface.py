@@ -43,6 +43,10 @@ def test_import_loads_no_optional_library_and_makes_up_no_module():
 
 def test_one_file_reads_the_call_stack_and_none_starts_a_thread():
     impure = re.compile(r"currentframe|_getframe|inspect\.stack|threading|concurrent\.futures")
+    hidden = re.compile(r"import gc|contextvars|jax\._src|optax\._src|\"_prim\"")
+    assert not any(
+        map(hidden.search, map(Path.read_text, Path(cbopt.__file__).parent.rglob("*.py")))
+    )
     files = Path(cbopt.__file__).parent.rglob("*.py")
     found = {file.name for file in files if impure.search(file.read_text())}
     assert found - {"call_stack.py"} == {"callers.py"}

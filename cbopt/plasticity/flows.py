@@ -24,9 +24,11 @@ def follow(
     inputs: Sequence[Labels],
     rule: Rule,
     of_literal: Callable[[Any], Labels] = lambda value: NONE,
+    consts: Sequence[Labels] = (),
 ) -> list[Labels]:
     """The labels of each output. Calls and both sides of a conditional are followed inside."""
     known = dict(zip(jaxpr.invars, inputs, strict=True))
+    known.update(zip(jaxpr.constvars, consts, strict=False))
 
     def read(var: Any) -> Labels:
         return of_literal(var.val) if isinstance(var, Literal) else known.get(var, NONE)

@@ -9,6 +9,7 @@ import optax
 from cbopt._core import stepping, trees
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt.plasticity import callers
+from cbopt.plasticity.moments.roles import register_state
 from cbopt.plasticity.nesting import checked_inner
 
 
@@ -22,6 +23,9 @@ class KeepParamsState(NamedTuple):
 
     params: PyTree
     inner_state: optax.OptState
+
+
+register_state(KeepParamsState, params="weights")
 
 
 def keep_params(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:

@@ -83,7 +83,12 @@ def enrol(method: Method) -> None:
 
 
 def is_method_state(state_type: type | None) -> bool:
-    return state_type in _method_of
+    return _owner(state_type) is not None
+
+
+def _owner(state_type: type | None) -> type[Method] | None:
+    kinds = getattr(state_type, "__mro__", ())
+    return next((_method_of[kind] for kind in kinds if kind in _method_of), None)
 
 
 def findings(stages: Sequence[Stage], states: Sequence[Any], reader: int) -> dict[int, Any]:
@@ -173,17 +178,17 @@ def join(stages: Sequence[Stage], states: Sequence[Any]) -> optax.OptState:
 
 def hidden_methods(states: Sequence[Any]) -> list[type[Method]]:
     """The methods inside wrappers that are not cbopt's, from the states that `split` gives."""
-    own = [state for state in states if type(state) in _method_of and state.inner_state is None]
+    own = [state for state in states if _owner(type(state)) and state.inner_state is None]
     return methods_in([state for state in states if not any(state is x for x in own)])
 
 
 def methods_in(tree: PyTree) -> list[type[Method]]:
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: type(node) in _method_of)
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: is_method_state(type(node)))
     return [
         method
         for node in nodes
-        if type(node) in _method_of
-        for method in (_method_of[type(node)], *methods_in(node.inner_state))
+        if (owner := _owner(type(node)))
+        for method in (owner, *methods_in(node.inner_state))
     ]
 
 

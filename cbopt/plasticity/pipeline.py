@@ -122,10 +122,10 @@ class Nest:
                 "tx.update(grads, state, params). If your trainer does not pass them, use "
                 "cbopt.keep_params(tx)."
             )
-        trial = trials.current()
+        given = nesting.split(self.stages, state)
+        trial, states = trials.taken(given)
         if additive and self.writers.methods and not trial:
             callers.refuse_spoilers([*self.writers.methods.values()], params, extra)
-        states = nesting.split(self.stages, state)
         step = self._begin(params, grads, extra)
         nesting.check_anchors(self.stages, states, step.old)
         step, adjusted, extras = self._gradient_stages(step, states, Gradients(params, grads))
@@ -146,7 +146,7 @@ class Nest:
                     edited = {path: x for path, x in results.items() if x is not before[path]}
                     results = results | callers.marked(edited, self.writers.name)
                 tree = replace_leaves(tree, results)
-        return tree, nesting.join(self.stages, states)
+        return tree, nesting.join(self.stages, trials.returned(states, given))
 
     def between_steps(
         self, params: PyTree, state: Any, change: Callable[[Step], Step]

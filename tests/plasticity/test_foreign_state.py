@@ -84,6 +84,25 @@ def test_the_probe_works_on_large_models_under_micro_steps_and_with_traced_rates
     np.testing.assert_allclose(jax.jit(second_moment)(0.01), expected, rtol=1e-4)
 
 
+def test_state_that_depends_on_a_traced_setting_is_not_guessed_at():
+    class Mean(NamedTuple):
+        mean: dict
+
+    def mended(decay):
+        inner = keeping(
+            lambda p: Mean(optax.tree.zeros_like(p)),
+            lambda s, g: Mean(optax.incremental_update(g, s.mean, 1 - decay)),
+        )
+        tx = resetting_at(1, inner)
+        return cbopt.step(tx, PARAMS, tx.init(PARAMS), PARAMS, activations=SILENT)[1].inner_state
+
+    with pytest.raises(ValueError, match=r"Mean.mean.*is traced.*register_state"):
+        jax.eval_shape(mended, 0.75)
+    cbopt.extend.register_state(Mean, mean="first_moment")
+    mean = jax.jit(mended)(0.75).mean
+    assert not own_entries(mean).any() and mean["w0"][0, 0] == PARAMS["w0"][0, 0] / 4
+
+
 def keeping(init, advance):
     """SGD that also keeps a state."""
 

@@ -138,8 +138,9 @@ class DryRun:
         trial = trials.Trial(acting, self.groups.setdefault(acting, {}))
         if acting != "none":
             trial.prepare(trees.trainable(leaves_by_path(params)))
-        with trials.running(trial):
-            updates, state = self._tx.update(grads, state, params, grad=grads, **self._extra)
+        state = trials.directed(state, trial)
+        updates, state = self._tx.update(grads, state, params, grad=grads, **self._extra)
+        state = trials.directed(state, None)
         return stepping.apply_updates(params, updates), state, updates, trial.notes()
 
 

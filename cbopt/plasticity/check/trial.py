@@ -1,21 +1,23 @@
 """How `cbopt.check` directs the methods in a pipeline, through any wrappers around them.
 
-Inner jits are disabled while a trial is traced, so none of the user's programs depends on it.
+Wrappers may drop a keyword, but each hands a method its state. So a trial travels in the type of
+that state, which `jit` sees as well.
 """
 
-import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cbopt._core.paths import PyTree
+from cbopt.plasticity import nesting
 from cbopt.units.layout import Group
 
 Acting = Literal["resets", "others", "none"]
+_TRIAL = "cbopt_trial"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,20 +54,39 @@ class Trial:
         return {path: (flag[...], note[...]) for path, (flag, note) in self._notes.items()}
 
 
-_current: contextvars.ContextVar[Trial | None] = contextvars.ContextVar("cbopt", default=None)
-current = _current.get
-
-
 def tried_units(group: Group) -> np.ndarray:
     """The units that a trial replaces. The others are there to compare with."""
     return np.broadcast_to(np.arange(group.size) % 2 == 0, group.shape)
 
 
-@contextlib.contextmanager
-def running(trial: Trial) -> Iterator[None]:
-    token = _current.set(trial)
-    try:
-        with jax.disable_jit():
-            yield
-    finally:
-        _current.reset(token)
+def directed(tree: PyTree, trial: Trial | None) -> PyTree:
+    """`tree` with the trial in the type of each method's state, or with none."""
+
+    def is_method(node: Any) -> bool:
+        return nesting.is_method_state(type(node))
+
+    def marked(node: Any) -> Any:
+        if not is_method(node):
+            return node
+        kind = type(node).__base__ if hasattr(type(node), _TRIAL) else type(node)
+        if trial:
+            kind = type(kind.__name__, (kind,), {_TRIAL: trial})
+        return kind(*node)._replace(inner_state=directed(node.inner_state, trial))
+
+    return jax.tree.map(marked, tree, is_leaf=is_method)
+
+
+def taken(states: Sequence[Any]) -> tuple[Trial | None, list[Any]]:
+    """The trial in the states of a nest, and those states as their methods know them."""
+    trial = next((getattr(x, _TRIAL) for x in states if _is_own(x)), None)
+    return trial, [directed(x, None) if _is_own(x) else x for x in states]
+
+
+def returned(states: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    """The states in the types that the nest was `given`."""
+    pairs = zip(states, given, strict=True)
+    return [type(old)(*new) if _is_own(old) else new for new, old in pairs]
+
+
+def _is_own(state: Any) -> bool:
+    return hasattr(state, _TRIAL) and state.inner_state is None

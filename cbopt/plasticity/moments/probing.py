@@ -4,9 +4,12 @@ A first moment flips with the gradient's sign. A second moment does not, and is 
 gradient is. A copy of the weights starts as one. Whatever fits none of these stays unknown.
 """
 
+import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +18,9 @@ import numpy as np
 import optax
 from jax.sharding import AbstractMesh
 
-from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path
+from cbopt._core.validation import is_traced
+from cbopt.plasticity import flows
 from cbopt.plasticity.moments.roles import Role
 
 _MOST_ENTRIES = 1 << 16
@@ -48,10 +53,14 @@ class Probe:
 
     def follows_weights(self, leaves: Sequence[str]) -> bool:
         """Whether `init` makes these leaves of the state from the weights."""
+        if self._unsettled[0].intersection(leaves):
+            raise ProbeError("it starts from a setting that is traced, and so has no value yet")
         return not _same(*(_joined(state, leaves) for state in self._starts))
 
     def role(self, leaves: Sequence[str], owners: Sequence[str] | None) -> Role:
         """The role of one field's leaves. `owners` are their parameters, if they mirror any."""
+        if self._unsettled[1].intersection(leaves):
+            raise ProbeError("it depends on a setting that is traced, and so has no value yet")
         start = _joined(self._starts[0], leaves)
         for steps, size in _TRIALS:
             up, down, idle = (_joined(state, leaves) for state in self._trial(steps, size))
@@ -89,6 +98,24 @@ class Probe:
     def _starts(self) -> list[Arrays]:
         return _evaluated(self._tx.init, [(self._weights(1),), (self._weights(3),)])
 
+    @functools.cached_property
+    def _unsettled(self) -> tuple[set[str], set[str]]:
+        """The leaves that a traced setting reaches in `init`, and those that it ever does."""
+
+        def advance(state: optax.OptState, weights: PyTree) -> optax.OptState:
+            return self._tx.update(weights, state, weights)[1]
+
+        with _apart():
+            closed, state = jax.make_jaxpr(self._tx.init, return_shape=True)(self._zeros)
+        paths, weights = leaf_paths(state), [flows.NONE] * len(jax.tree.leaves(self._zeros))
+        first = last = _reached(closed, weights)
+        with contextlib.suppress(ProbeError):  # A trial will say why it cannot step.
+            with _apart():
+                closed = jax.make_jaxpr(advance)(state, self._zeros)
+            while (later := [*map(operator.or_, last, _reached(closed, last + weights))]) != last:
+                last = later
+        return {*itertools.compress(paths, first)}, {*itertools.compress(paths, last)}
+
     def _run_trial(self, steps: int, size: float) -> list[Arrays]:
         def train(weights: PyTree, grads: PyTree) -> optax.OptState:
             def advance(_: int, state: optax.OptState) -> optax.OptState:
@@ -104,13 +131,10 @@ class Probe:
 def _evaluated(fn: Callable[..., PyTree], calls: Sequence[tuple[PyTree, ...]]) -> list[Arrays]:
     """The leaves of `fn(*call)` for each call, as numbers even while a step is being traced."""
 
-    def evaluate() -> list[Arrays]:
+    with _apart():
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*calls[0])
-        # A traced hyperparameter has no value yet. One half suits rates and decays alike.
-        consts = [
-            np.full(x.shape, 0.5).astype(x.dtype) if isinstance(x, jax.core.Tracer) else x
-            for x in closed.consts
-        ]
+        # No leaf that is judged depends on these: see `Probe._unsettled`.
+        consts = [np.zeros(x.shape, x.dtype) if is_traced(x) else x for x in closed.consts]
         # Compiled ahead of time, it runs at once, whatever is being traced.
         flat = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr, consts))
         run = flat.lower(*jax.tree.leaves(calls[0])).compile()
@@ -119,9 +143,19 @@ def _evaluated(fn: Callable[..., PyTree], calls: Sequence[tuple[PyTree, ...]]) -
         )
         return [{p: _numbers(x) for p, x in leaves_by_path(state).items()} for state in states]
 
+
+def _reached(closed: Any, inputs: list[flows.Labels]) -> list[flows.Labels]:
+    """For each output, a label if a traced constant or a labelled input reaches it."""
+    consts = [frozenset({"traced"} if is_traced(x) else ()) for x in closed.consts]
+    return flows.follow(closed.jaxpr, inputs, lambda _, labels: flows.union(labels), consts=consts)
+
+
+@contextlib.contextmanager
+def _apart() -> Iterator[None]:
+    """Outside whatever trace and mesh the caller is in."""
     try:
         with jax.core.eval_context(), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-            return evaluate()
+            yield
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise ProbeError(f"{type(error).__name__}: {reason}") from error

@@ -2,8 +2,27 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Mapping
 from typing import Literal, get_args
+
+import jax
+import numpy as np
+import optax
+from optax import contrib
+
+from cbopt._core.blocks import Int8State
+from cbopt.optimizers.adafactor import AdafactorState
+from cbopt.optimizers.adagrad import AdaGradState
+from cbopt.optimizers.adam import AdamState
+from cbopt.optimizers.adan import AdanState
+from cbopt.optimizers.lamb import LAMBState
+from cbopt.optimizers.lbfgs import LBFGSState
+from cbopt.optimizers.lifelong.optimizer import LifelongState
+from cbopt.optimizers.lion import LionState
+from cbopt.optimizers.muon import MuonState
+from cbopt.optimizers.rmsprop import RMSpropState
+from cbopt.optimizers.sgd import SGDState
 
 
 class Role(enum.Enum):
@@ -80,9 +99,10 @@ def register_state(state_type: type, /, **roles: RoleName) -> None:
 
 def roles_of(state_type: type) -> Mapping[str, Role]:
     """The roles that are known, by field. The key `*` stands for all other fields."""
-    # By name, since optax keeps some of these types private.
-    package = _BY_PACKAGE.get(state_type.__module__.partition(".")[0], {})
-    return {**package.get(state_type.__name__, {}), **_registered.get(state_type, {})}
+    roles: dict[str, Role] = {}
+    for kind in reversed(state_type.__mro__):
+        roles |= _known().get(kind, {}) | _registered.get(kind, {})
+    return roles
 
 
 def _roles(**fields: str) -> dict[str, Role]:
@@ -90,72 +110,80 @@ def _roles(**fields: str) -> dict[str, Role]:
 
 
 _CBOPT = {
-    "AdaGradState": _roles(packed="sum_of_squares"),
-    "AdafactorState": _roles(factor="nu nu_row nu_col"),
-    "AdamState": _roles(first="mu", packed="nu nu_max"),
-    "AdanState": _roles(first="mu mu_diff previous_grad", packed="nu"),
-    "Int8State": _roles(shared="scales"),  # they go with their codes
-    "KeepParamsState": _roles(weights="params"),
-    "LAMBState": _roles(first="mu", packed="nu"),
-    "LBFGSState": _roles(shared="count", cache="value", history="*"),
-    "LifelongState": _roles(
+    AdaGradState: _roles(packed="sum_of_squares"),
+    AdafactorState: _roles(factor="nu nu_row nu_col"),
+    AdamState: _roles(first="mu", packed="nu nu_max"),
+    AdanState: _roles(first="mu mu_diff previous_grad", packed="nu"),
+    Int8State: _roles(shared="scales"),  # they go with their codes
+    LAMBState: _roles(first="mu", packed="nu"),
+    LBFGSState: _roles(shared="count", cache="value", history="*"),
+    LifelongState: _roles(
         first="trail", factor="input_energy output_energy", shared="learnt shared"
     ),
-    "LionState": _roles(first="mu"),
-    "MuonState": _roles(first="mu trace", packed="nu"),
-    "RMSpropState": _roles(first="mu trace", packed="nu"),
-    "SGDState": _roles(first="trace"),
+    LionState: _roles(first="mu"),
+    MuonState: _roles(first="mu trace", packed="nu"),
+    RMSpropState: _roles(first="mu trace", packed="nu"),
+    SGDState: _roles(first="trace"),
 }
 
 _ADAM = _roles(first="mu", second="nu nu_max")
 _TORCH_ADAM = _roles(first="exp_avg grad_sum", second="exp_avg_sq", anchor="params0")
 _LINESEARCH = _roles(cache="value", history="*")
-_OPTAX = {
-    "EmaState": _roles(first="ema"),
-    "FactoredState": _roles(optax_row="v_row", optax_column="v_col", optax_factor="v"),
-    "InjectHyperparamsState": _roles(shared="hyperparams"),
-    "InjectStatefulHyperparamsState": _roles(shared="hyperparams hyperparams_states"),
-    "LookaheadState": _roles(undoes="*"),  # its slow weights are in the parameters
-    "MultiStepsState": _roles(first="acc_grads", shared="skip_state"),
-    "ScaleByAdaDeltaState": _roles(second="e_g e_x"),
-    "ScaleByAdamState": _ADAM,
-    "ScaleByAdanState": _roles(first="m v g", second="n"),
-    "ScaleByAmsgradState": _ADAM,
-    "ScaleByBacktrackingLinesearchState": _LINESEARCH,
-    "ScaleByBeliefState": _ADAM,
-    "ScaleByDistanceOverGradientsState": _roles(anchor="init_params"),
-    "ScaleByLBFGSState": _roles(history="*"),
-    "ScaleByLionState": _ADAM,
-    "ScaleByNovogradState": _roles(first="mu", shared="nu"),
-    "ScaleByOptimisticGradientState": _roles(first="previous_gradient"),
-    "ScaleByRStdDevState": _ADAM,
-    "ScaleByRStdDevWithCountState": _ADAM,
-    "ScaleByRmsState": _ADAM,
-    "ScaleByRmsWithCountState": _ADAM,
-    "ScaleByRpropState": _roles(initial="step_sizes prev_updates"),
-    "ScaleByRssState": _roles(second="sum_of_squares"),
-    "ScaleBySM3State": _roles(per_axis="mu", first="nu"),
-    "ScaleByZoomLinesearchState": _LINESEARCH,
-    "SnapshotState": _roles(shared="*"),
-    "TraceState": _roles(first="trace"),
-    # optax.contrib
-    "COCOBState": _roles(
-        weights="init_particles", initial="cumulative_gradients scale subgradients reward"
-    ),
-    "DAdaptAdamWState": _TORCH_ADAM,
-    "DoGState": _roles(anchor="init_params"),
-    "DoWGState": _roles(anchor="init_params"),
-    "GaLoreState": _roles(opaque="*"),  # its moments are in a subspace that mixes the units
-    "MadgradState": _roles(first="s", second="grad_sum_sq", weights="x0"),
-    "MechanicState": _roles(shared="r m v s", weights="x0"),
-    "MomoAdamState": _TORCH_ADAM,
-    "MomoState": _TORCH_ADAM,
-    "MuonState": _roles(first="mu", shared="ns_coeffs"),
-    "ProdigyState": _TORCH_ADAM,
-    "SAMState": _roles(weights="cache"),
-    "ScaleByAdemamixState": _roles(first="m1 m2", second="nu"),
-    "ScaleBySimplifiedAdEMAMixState": _roles(first="m", second="n"),
-    "ScheduleFreeState": _roles(weights="z"),
-    "SophiaState": _ADAM,
-}
-_BY_PACKAGE = {"cbopt": _CBOPT, "optax": _OPTAX}
+
+
+@functools.cache
+def _known() -> dict[type, dict[str, Role]]:
+    return _CBOPT | {
+        optax.EmaState: _roles(first="ema"),
+        optax.FactoredState: _roles(optax_row="v_row", optax_column="v_col", optax_factor="v"),
+        optax.InjectHyperparamsState: _roles(shared="hyperparams"),
+        optax.InjectStatefulHyperparamsState: _roles(shared="hyperparams hyperparams_states"),
+        optax.LookaheadState: _roles(undoes="*"),  # its slow weights are in the parameters
+        optax.MultiStepsState: _roles(first="acc_grads", shared="skip_state"),
+        optax.ScaleByAdaDeltaState: _roles(second="e_g e_x"),
+        optax.ScaleByAdamState: _ADAM,
+        optax.ScaleByAdanState: _roles(first="m v g", second="n"),
+        optax.ScaleByAmsgradState: _ADAM,
+        optax.ScaleByBacktrackingLinesearchState: _LINESEARCH,
+        optax.ScaleByBeliefState: _ADAM,
+        _state_of(optax.scale_by_distance_over_gradients()): _roles(anchor="init_params"),
+        optax.ScaleByLBFGSState: _roles(history="*"),
+        optax.ScaleByLionState: _ADAM,
+        optax.ScaleByNovogradState: _roles(first="mu", shared="nu"),
+        _state_of(optax.scale_by_optimistic_gradient()): _roles(first="previous_gradient"),
+        optax.ScaleByRStdDevState: _ADAM,
+        _state_of(optax.scale_by_stddev(bias_correction=True)): _ADAM,
+        optax.ScaleByRmsState: _ADAM,
+        _state_of(optax.scale_by_rms(bias_correction=True)): _ADAM,
+        optax.ScaleByRpropState: _roles(initial="step_sizes prev_updates"),
+        optax.ScaleByRssState: _roles(second="sum_of_squares"),
+        optax.ScaleBySM3State: _roles(per_axis="mu", first="nu"),
+        optax.ScaleByZoomLinesearchState: _LINESEARCH,
+        optax.SnapshotState: _roles(shared="*"),
+        optax.TraceState: _roles(first="trace"),
+        contrib.COCOBState: _roles(
+            weights="init_particles", initial="cumulative_gradients scale subgradients reward"
+        ),
+        contrib.DAdaptAdamWState: _TORCH_ADAM,
+        contrib.DoGState: _roles(anchor="init_params"),
+        contrib.DoWGState: _roles(anchor="init_params"),
+        contrib.GaLoreState: _roles(
+            opaque="*"
+        ),  # its moments are in a subspace that mixes the units
+        contrib.MadgradState: _roles(first="s", second="grad_sum_sq", weights="x0"),
+        contrib.MechanicState: _roles(shared="r m v s", weights="x0"),
+        contrib.MomoAdamState: _TORCH_ADAM,
+        contrib.MomoState: _TORCH_ADAM,
+        contrib.MuonState: _roles(first="mu", shared="ns_coeffs"),
+        contrib.ProdigyState: _TORCH_ADAM,
+        contrib.SAMState: _roles(weights="cache"),
+        contrib.ScaleByAdemamixState: _roles(first="m1 m2", second="nu"),
+        contrib.ScaleBySimplifiedAdEMAMixState: _roles(first="m", second="n"),
+        contrib.ScheduleFreeState: _roles(weights="z"),
+        contrib.SophiaState: _ADAM,
+    }
+
+
+def _state_of(tx: optax.GradientTransformation) -> type:
+    """For the classes that optax does not export."""
+    return type(jax.eval_shape(tx.init, np.zeros(1, np.float32)))

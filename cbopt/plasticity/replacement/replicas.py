@@ -17,11 +17,18 @@ AxisName: TypeAlias = Hashable | None
 def merged(stats: dict[str, ActivationStats], axis_name: AxisName) -> dict[str, ActivationStats]:
     """Outside those axes, as in `cbopt.check`, there is one replica and nothing to merge."""
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    bound = jaxprs.axis_names()
-    if axis_name is not None and bound and (unknown := [x for x in names if x not in bound]):
-        raise ValueError(f"axis_name has {unknown[0]!r}, but the axes here are {bound}.")
-    names = tuple(name for name in names if name in bound)
-    return jax.lax.psum(stats, names) if names else stats
+    bound = tuple(filter(_is_bound, names))
+    if axis_name is not None and bound != names and (known := jaxprs.axis_names()):
+        unknown = next(name for name in names if name not in bound)
+        raise ValueError(f"axis_name has {unknown!r}, but the axes here are {known}.")
+    return jax.lax.psum(stats, bound) if bound else stats
+
+
+def _is_bound(name: Hashable) -> bool:
+    try:
+        return name is not None and jax.lax.axis_size(name) > 0
+    except NameError:
+        return False
 
 
 def check_agreement(

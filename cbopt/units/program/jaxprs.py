@@ -1,10 +1,12 @@
 """What JAX's primitives are called and how they hold their bodies, in each supported version."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 from jax.extend.core import JaxprEqn
 
@@ -37,12 +39,6 @@ REMAT = "remat2"
 
 # With jax_remat3, jax_custom_jvp3 and jax_custom_vjp3, one primitive holds an object for each.
 _HIGH_LEVEL = "call_hi_primitive"
-_HIGH_LEVEL_NAMES = {
-    "CheckpointName": "name",
-    "CustomJVPTraced": "custom_jvp_call",
-    "CustomVJPTraced": "custom_vjp_call",
-    "RematTraced": REMAT,
-}
 
 
 class Body(NamedTuple):
@@ -61,20 +57,41 @@ def name(eqn: JaxprEqn) -> str:
     """The name of the operation, the same whichever of JAX's implementations of it is on."""
     if eqn.primitive.name != _HIGH_LEVEL:
         return eqn.primitive.name
-    kind = type(eqn.params["_prim"]).__name__
-    return _HIGH_LEVEL_NAMES.get(kind, kind)
+    return _name_of(type(_operation(eqn)))
+
+
+def _operation(eqn: JaxprEqn) -> Any:
+    return next((value for value in eqn.params.values() if hasattr(value, "expand")), None)
+
+
+@functools.cache
+def _name_of(kind: type) -> str:
+    """JAX keeps these classes private, so they are known by the public call that makes each."""
+    with_jvp, with_vjp = jax.custom_jvp(lambda x: -x), jax.custom_vjp(lambda x: -x)
+    with_jvp.defjvp(lambda xs, slopes: (-xs[0], -slopes[0]))
+    with_vjp.defvjp(lambda x: (-x, None), lambda _, slope: (-slope,))
+    examples = {
+        "name": lambda x: checkpoint_name(x, ""),
+        "custom_jvp_call": with_jvp,
+        "custom_vjp_call": with_vjp,
+        REMAT: jax.checkpoint(lambda x: -x),
+    }
+    for name, example in examples.items():
+        if any(type(_operation(eqn)) is kind for eqn in jax.make_jaxpr(example)(0.0).eqns):
+            return name
+    return kind.__name__
 
 
 def remat_options(eqn: JaxprEqn) -> dict[str, Any]:
     """The arguments of `jax.checkpoint` that made a remat."""
-    params = eqn.params["_prim"].params if eqn.primitive.name == _HIGH_LEVEL else eqn.params
+    params = _operation(eqn).params if eqn.primitive.name == _HIGH_LEVEL else eqn.params
     return {key: params[key] for key in ("prevent_cse", "policy") if key in params}
 
 
 def body(eqn: JaxprEqn) -> Body:
     """The body of a call, a custom derivative, a remat, a scan or a shard_map."""
     if eqn.primitive.name == _HIGH_LEVEL:
-        operation = eqn.params["_prim"]
+        operation = _operation(eqn)
         if "jaxpr" in operation.params:
             return unpack(operation.params["jaxpr"])
 
@@ -113,8 +130,10 @@ def sharded_axes(spec: Any) -> set[int]:
 
 
 def axis_names() -> tuple[Hashable, ...]:
-    """The named axes of the `pmap`, `vmap` and `shard_map` calls around this code."""
-    # JAX has no stable way to list vmap's. Those of a mesh will do where this one is gone.
+    """The named axes of the `pmap`, `vmap` and `shard_map` calls around this code.
+
+    JAX has no stable way to list vmap's, so the answer may only serve to refuse something.
+    """
     listed = getattr(core, "unsafe_get_axis_names_DO_NOT_USE", None)
     names = listed() if listed else jax.sharding.get_abstract_mesh().manual_axes
     return tuple(name for name in names if name != "_internal_pmap_axis_name")
