@@ -17,6 +17,7 @@ import optax
 
 from cbopt._core import rounding, stepping, trees
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path, replace_leaves
+from cbopt._core.validation import is_traced
 from cbopt.plasticity import callers, guards, nesting, penalties, receipts
 from cbopt.plasticity.check import trial as trials
 from cbopt.plasticity.gradients import Gradients
@@ -25,7 +26,7 @@ from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.nesting import Chain, Stage
 from cbopt.plasticity.reset.draft import Draft, Setting
 from cbopt.plasticity.reset.frozen import Frozen, check_trained
-from cbopt.plasticity.shards import find_shards
+from cbopt.plasticity.shards import find_shards, vary_like
 from cbopt.plasticity.step import Step, Tensors
 from cbopt.plasticity.writers import Writers, is_large
 from cbopt.units.binding import bind
@@ -109,7 +110,7 @@ class Nest:
                     follower.slots(state, params, changed, change)
         for index in self.writers.methods:
             if hasattr(states[index], "receipt"):
-                states[index] = states[index]._replace(receipt=receipts.blank())
+                states[index] = states[index]._replace(receipt=vary_like(receipts.blank(), params))
         return nesting.join(self.stages, states)
 
     def advance(
@@ -144,6 +145,7 @@ class Nest:
                 (before, _), (results, (*states,)) = drafted.arrays, step.arrays
                 if additive and not trial:
                     edited = {path: x for path, x in results.items() if x is not before[path]}
+                    _check_finite(step.old, before, edited, self.writers)
                     results = results | callers.marked(edited, self.writers.name)
                 tree = replace_leaves(tree, results)
         return tree, nesting.join(self.stages, trials.returned(states, given))
@@ -301,6 +303,19 @@ class Nest:
                 new, states[index] = stage.updates(step, _results(step, updates), states[index])
                 updates = replace_leaves(updates, new)
         return updates
+
+
+def _check_finite(old: Tensors, given: Tensors, edited: Tensors, writers: Writers) -> None:
+    """Raises if a reset has met a weight that no update can mend, and the values are at hand."""
+    if not any(method.resets for method in writers.methods.values()):
+        return
+    for path, update in edited.items():
+        stuck = not is_traced(update) and jnp.any(jnp.isfinite(given[path]) > jnp.isfinite(update))
+        if not is_traced(stuck) and stuck and not jnp.isfinite(old[path]).all():
+            raise ValueError(
+                f"{writers.name} resets a weight of {path!r} that is not finite, and no update "
+                "that is added to it can mend that. cbopt.step writes the new weight itself."
+            )
 
 
 def _floats(tree: PyTree, weights: Tensors) -> Tensors:

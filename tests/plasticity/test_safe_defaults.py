@@ -10,6 +10,7 @@ import pytest
 import cbopt
 from cbopt import Axis, Units
 from tests.marks import few
+from tests.plasticity.methods import METHODS
 from tests.plasticity.networks import KEY, ROUTES, eager, mlp, noise_like, resets, stepper
 
 PARAMS, UNITS = mlp((4, 16, 1))
@@ -222,3 +223,37 @@ def test_trac_learns_on_every_seed():
     errors, lowest = jax.jit(jax.vmap(error))(batches)
     assert (lowest < 0).any(), "no seed met the point at which the authors' rule stalls"
     assert errors.max() < 2  # A seed that stalls stays at 8.
+
+
+@pytest.mark.parametrize(
+    "name", few(["shrink_and_perturb", "reset_layers", "selective_reinit", "redo"])
+)
+def test_networks_that_share_a_key_get_draws_of_their_own(name):
+    tx, other = METHODS[name](STILL, UNITS), mlp((4, 16, 1), seed=1)[0]
+    together = jax.vmap(tx.init)(jax.tree.map(lambda *x: jnp.stack(x), PARAMS, other, PARAMS))
+    first, second, again = together.seed.tolist()
+    assert first == again != second
+    assert tx.init(optax.tree.cast(other, jnp.bfloat16)).seed.tolist() == second
+
+
+@pytest.mark.parametrize(("rate", "every"), few([(1e-9, 1), (2e-10, 4), (3e-7, 1)]))
+def test_a_tiny_rate_still_fills_the_budget(rate, every):
+    """Near 1, float32 drops whatever is under 3e-8, and 16 units earn 1.6e-8 at a rate of 1e-9."""
+    steps, start = 60_000, 0.5
+    tx = eager(
+        STILL, UNITS, replacement_rate=rate, maturity_steps=1, replace_every=every, utility="weight"
+    )
+    state = tx.init(PARAMS)
+    stacks = {k: x._replace(budget=x.budget + start) for k, x in state.stacks.items()}
+    run = PARAMS, state._replace(stacks=stacks)
+    _, state = jax.lax.fori_loop(0, steps, lambda _, run: cbopt.step(tx, *run, ONES), run)
+    assert state.groups["h0"].budget - start == pytest.approx(rate * 16 * steps, abs=5e-5)
+
+
+@pytest.mark.parametrize("odd", few([np.nan, np.inf]))
+def test_a_weight_that_is_not_finite_is_reset_by_step_and_refused_by_update(odd):
+    tx = cbopt.reset_layers(STILL, "w1", key=KEY, every=1, fresh=PARAMS)
+    broken, state = PARAMS | {"w1": PARAMS["w1"].at[3].set(odd)}, tx.init(PARAMS)
+    with pytest.raises(ValueError, match=r"'w1' that is not finite.*cbopt.step"):
+        tx.update(ONES, state, broken)
+    chex.assert_trees_all_equal(stepper(tx)(broken, state, ONES)[0], PARAMS)

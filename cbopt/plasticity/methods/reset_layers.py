@@ -139,7 +139,9 @@ class _ResetLayers(Method):
                 for path, weight in weights.items()
             }
         count, phase, has_reset = (jnp.zeros((), dtype) for dtype in (jnp.int32, jnp.int32, bool))
-        return ResetLayersState(count, phase, has_reset, noise.seed_from(self.key), sources, None)
+        return ResetLayersState(
+            count, phase, has_reset, noise.seed_for(self.key, params), sources, None
+        )
 
     def propose(self, step: Step, state: ResetLayersState) -> tuple[Edit, ResetLayersState]:
         phase, due = step.tick(state.phase, self.every) if self.every else (state.phase, False)

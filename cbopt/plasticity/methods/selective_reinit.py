@@ -135,7 +135,7 @@ class _SelectiveReinit(Method):
         phase = jnp.zeros((), jnp.int32)
         zeros = {path: jnp.zeros_like(weight, jnp.bfloat16) for path, weight in weights}
         peaks = trees.mirror(params, zeros) if self._keeps_peaks else None
-        return SelectiveReinitState(phase, noise.seed_from(self.key), spreads, None, peaks)
+        return SelectiveReinitState(phase, noise.seed_for(self.key, params), spreads, None, peaks)
 
     def propose(self, step: Step, state: SelectiveReinitState) -> tuple[Edit, SelectiveReinitState]:
         if (state.peaks is not None) != self._keeps_peaks:

@@ -87,7 +87,9 @@ class _ShrinkAndPerturb(Method):
     takes_blocks = True
 
     def init(self, params: PyTree) -> ShrinkAndPerturbState:
-        return ShrinkAndPerturbState(jnp.zeros((), jnp.int32), noise.seed_from(self.key), None)
+        return ShrinkAndPerturbState(
+            jnp.zeros((), jnp.int32), noise.seed_for(self.key, params), None
+        )
 
     def propose(
         self, step: Step, state: ShrinkAndPerturbState

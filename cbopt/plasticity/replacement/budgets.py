@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from cbopt._core.validation import FRACTION, check, is_traced, real
+from cbopt._core.validation import FRACTION, INT32_MAX, check, is_traced, real
 from cbopt.plasticity.replacement.records import Chooser, GroupState
 from cbopt.plasticity.replacement.typical import relative
 from cbopt.units.declare import KINDS, Units
@@ -23,6 +23,8 @@ Rate: TypeAlias = optax.ScalarOrSchedule
 Rates: TypeAlias = Rate | Mapping[str, Rate]
 _LARGE_KINDS = ("head", "expert")
 _SMALL_SHARE = 0.1
+_LUMP = 2.0**-16
+_GOLDEN = np.uint32(2_654_435_769)  # 2³² over the golden ratio
 
 
 def check_rates(rates: Rates, groups: list[tuple[str, Units]]) -> None:
@@ -42,6 +44,17 @@ def check_rates(rates: Rates, groups: list[tuple[str, Units]]) -> None:
 
 def _covers(key: str, name: str, kind: str) -> bool:
     return key in (name, kind) or (isinstance(key, str) and fnmatch.fnmatchcase(name, key))
+
+
+def _in_lumps(earned: jax.Array, count: jax.Array, replace_every: int) -> jax.Array:
+    """An amount that a float32 budget would round away is paid as a `_LUMP` in its share of rounds.
+
+    Multiples of the golden ratio spread those rounds evenly, without a counter of their own.
+    """
+    turn = (count // replace_every).astype(jnp.uint32) * _GOLDEN
+    is_paid = turn.astype(jnp.float32) < earned * (2.0**32 / _LUMP)
+    has_stopped = count >= INT32_MAX - 1
+    return jnp.where((earned >= _LUMP) | has_stopped, earned, jnp.where(is_paid, _LUMP, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,8 +130,11 @@ class LeastUseful(Chooser):
     ) -> tuple[GroupState, jax.Array]:
         assert record.budget is not None
         mature = jnp.sum(self.mature(record), -1, jnp.float32)
-        earned = jnp.where(is_round, self.rate_at(group, count) * mature * self.replace_every, 0)
-        record = record._replace(budget=record.budget + earned)
+        earned = self.rate_at(group, count) * mature * self.replace_every
+        rate = self.rate(group)
+        if not isinstance(rate, float) or rate * self.replace_every < _LUMP:
+            earned = _in_lumps(earned, count, self.replace_every)
+        record = record._replace(budget=record.budget + jnp.where(is_round, earned, 0))
         return record, is_round & jnp.any(self._available(group, record) >= 1)
 
     def choose(

@@ -86,7 +86,7 @@ class Replacement(Method):
 
     def init(self, params: PyTree) -> ReplacementState:
         weights, groups = leaves_by_path(params), bind(self.networks, params)
-        shards, seed = find_shards(weights), noise.seed_from(self.key)
+        shards, seed = find_shards(weights), noise.seed_for(self.key, params)
 
         def record(group: Group) -> GroupState:
             measure = measuring.of_weights(group, weights.__getitem__, shards, seed)
