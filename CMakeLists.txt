@@ -34,17 +34,10 @@ if(MSVC OR NOT "cxx_std_17" IN_LIST CMAKE_CXX_COMPILE_FEATURES)
 endif()
 
 find_package(Python COMPONENTS Interpreter)
-# The jaxlib that will run the kernels has the right headers. pip hides it from an isolated build
-# by PYTHONPATH, which -E ignores. Only where none is installed does the build's own stand in.
-foreach(flags "-E;-c" "-c")
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" ${flags} "import jaxlib; print(jaxlib.__path__[0])"
-    OUTPUT_VARIABLE jaxlib_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  if(EXISTS "${jaxlib_folder}/include/xla/ffi/api/ffi.h")
-    message(STATUS "Building cbopt's CPU kernels on the headers of ${jaxlib_folder}")
-    break()
-  endif()
-endforeach()
+# Under pip this is the jaxlib that pyproject.toml pins for the build.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib_folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 if(NOT EXISTS "${jaxlib_folder}/include/xla/ffi/api/ffi.h")
   skip_kernels("${Python_EXECUTABLE} has no jaxlib, whose headers they need")
 endif()
@@ -76,6 +69,7 @@ function(add_variant name)
   set_target_properties(${name} PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_link_libraries(cbopt_kernels PRIVATE ${name})
+  set(variants ${variants} ${name} PARENT_SCOPE)
 endfunction()
 # Most of this kernel is matrix products, which take twice as long without fused multiply-adds.
 set_source_files_properties(cbopt/kernels/lifelong.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
@@ -90,5 +84,16 @@ endif()
 if(CBOPT_IN_PLACE)
   set_target_properties(cbopt_kernels PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/cbopt/kernels")
+  return()
 endif()
-install(TARGETS cbopt_kernels LIBRARY DESTINATION cbopt/kernels)
+
+# An error in the usual build would end the install, so they are built while they are installed.
+set_target_properties(cbopt_kernels ${variants} PROPERTIES EXCLUDE_FROM_ALL ON)
+install(CODE "
+  execute_process(
+    COMMAND [[${CMAKE_COMMAND}]] --build [[${PROJECT_BINARY_DIR}]] --target cbopt_kernels
+    RESULT_VARIABLE failed)
+  if(failed)
+    message(WARNING [[Installing cbopt without its CPU kernels: they did not compile.]])
+  endif()")
+install(TARGETS cbopt_kernels LIBRARY DESTINATION cbopt/kernels OPTIONAL)

@@ -91,10 +91,8 @@ clean:
 
 $(VENV)/installed: REQUIREMENTS = -e ".[$(EXTRAS)]" $(PINS)
 .venv-demo/installed: REQUIREMENTS = -e .
-# Pins come first, since the kernels are built on the headers of the jaxlib that is there.
 %/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $*
-	$(if $(PINS),$*/bin/python -m pip install --quiet $(PINS))
 	$*/bin/python -m pip install --quiet $(REQUIREMENTS)
 	touch $@
 

@@ -37,7 +37,9 @@ def scripts(tmp_path_factory, sources):
 
 def test_each_source_runs_the_demo(sources, scripts, tmp_path):
     without_compiler = ("sdist", {"CXX": str(tmp_path / "missing")}, "off")
-    for source, variables, kernels in [*((name, {}, "on") for name in sources), without_compiler]:
+    compile_error = ("sdist", {"CXXFLAGS": "-DRunTasks=1"}, "off")
+    usual = ((name, {}, "on") for name in sources)
+    for source, variables, kernels in [*usual, without_compiler, compile_error]:
         reinstall = ["install", "--no-deps", "--no-cache-dir", "--force-reinstall"]
         run(scripts / "pip", *reinstall, sources[source], env=os.environ | variables)
         tiny = ["--seeds", "2", "--tasks", "2", "--examples", "64"]

@@ -1,7 +1,7 @@
 """The C++ CPU kernels, and the choice between them and jax.numpy."""
 
-from cbopt.kernels.library import cpu_kernels
+from cbopt.kernels.library import cpu_kernels, has_kernels
 from cbopt.kernels.lifelong import lifelong_step
 from cbopt.kernels.route import for_tree, run_all, squared_norm
 
-__all__ = ["cpu_kernels", "for_tree", "lifelong_step", "run_all", "squared_norm"]
+__all__ = ["cpu_kernels", "for_tree", "has_kernels", "lifelong_step", "run_all", "squared_norm"]

@@ -52,11 +52,13 @@ struct Adafactor {
     const Sums sums = AdvanceFactors(call, row_scales.data(), column_scales.data());
     const T size = StepSize(sums, call.param.size);
     const auto step = [&](int64_t begin, int64_t end) {
-      Tiles<T, kTile> tiles(call, kGrad | kParam | kWrite);
+      Tiles<T, kTile> tiles(call, kGrad | kParam | kWrite | kUnasked);
       for (int64_t row = begin; row < end; ++row) {
         tiles.Walk(row * columns, (row + 1) * columns, [&](const Tile<T>& x) {
           const T* scales = &column_scales[row / rows * columns + x.begin - row * columns];
-          Loop(x.size, [=, shrinkage = shrinkage, row_scale = row_scales[row]](int64_t i) {
+          const auto ask = [grad = Ahead(call.grad, x.begin), param = Ahead(call.param, x.begin)](
+                               int64_t i) { grad(i), param(i); };
+          InLanes(x.size, ask, [=, shrinkage = shrinkage, row_scale = row_scales[row]](int64_t i) {
             const T param = x.param[i], u = x.grad[i] * row_scale * scales[i];
             x.Descend(i, AddScaled(size * u, shrinkage, param));
           });
@@ -80,7 +82,7 @@ struct Adafactor {
     std::vector<T> band_sums(matrices * bands * 2 * columns);
 
     const auto part = [&](int64_t first_band, int64_t end_band) {
-      Tiles<T, kTile> tiles(call, kGrad | kParam), again(call, kGrad | kCached);
+      Tiles<T, kTile> tiles(call, kGrad | kParam | kUnasked), again(call, kGrad | kUnasked);
       Lanes<T> param;
       for (int64_t band = first_band; band < end_band; ++band) {
         const int64_t top = band / bands * rows, begin = top + band % bands * kBandRows;
@@ -88,17 +90,19 @@ struct Adafactor {
           const int64_t left = row * columns;
           Lanes<T> squares;
           tiles.Walk(left, left + columns, [&](const Tile<T>& x) {
-            squares.Add(x.size, [x](int64_t i) { return Square(x.grad[i]); });
-            param.Add(x.size, [x](int64_t i) { return Square(x.param[i]); });
+            T* sums = &band_sums[band * 2 * columns + x.begin - left];
+            squares.Add(x.size, Ahead(call.grad, x.begin), [x, sums](int64_t i) {
+              const T square = Square(x.grad[i]);
+              return sums[i] += square, square;
+            });
+            param.Add(x.size, Ahead(call.param, x.begin),
+                      [x](int64_t i) { return Square(x.param[i]); });
           });
           nu_row[row] = Average(nu_row[row], squares.Total() / columns);
           const T scale = row_scales[row] = 1 / std::sqrt(nu_row[row]);
           again.Walk(left, left + columns, [&](const Tile<T>& x) {
-            T* sums = &band_sums[band * 2 * columns + x.begin - left];
-            Loop(x.size, [=](int64_t i) {
-              sums[i] += Square(x.grad[i]);
-              sums[columns + i] += Square(x.grad[i] * scale);
-            });
+            T* sums = &band_sums[(band * 2 + 1) * columns + x.begin - left];
+            Loop(x.size, [=](int64_t i) { sums[i] += Square(x.grad[i] * scale); });
           });
         }
       }

@@ -180,7 +180,8 @@ ffi::Error ForEach(const Batch& batch, const Call& shared, Run run) {
     (*static_cast<decltype(&task)>(erased))(index);
   });
   if (lacks_memory) return {ffi::ErrorCode::kResourceExhausted, "cbopt kernel: out of memory."};
-  return refusal ? Refuse(std::string(shared.kernel) + ": " + refusal.load()) : ffi::Error::Success();
+  return refusal ? Refuse(std::string(shared.kernel) + ": " + refusal.load())
+                 : ffi::Error::Success();
 }
 
 // XLA aliases each slot with its result, and first copies one that someone else still needs.
@@ -269,7 +270,8 @@ ffi::Error Lifelong(ffi::ThreadPool pool, ffi::Span<const float> constants, bool
     if (axes.size() != 2 || slots.size() < 8) return "wrong operand count";
     call.rows = axes[0], call.columns = axes[1], call.rank = own(slots[6]).size - 1;
     const int64_t size = call.rows * call.columns;
-    const int64_t inputs = axes[has_outputs_first ? 1 : 0], outputs = axes[has_outputs_first ? 0 : 1];
+    const int64_t inputs = axes[has_outputs_first ? 1 : 0],
+                  outputs = axes[has_outputs_first ? 0 : 1];
     const size_t without_decay = call.rank > 0 ? 12 : 8;
     const bool decays = slots.size() == without_decay + 1;
     if (!decays && slots.size() != without_decay) return "wrong number of slots";

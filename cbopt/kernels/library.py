@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.resources
 import os
+import warnings
 
 import jax
 
@@ -27,13 +28,27 @@ def cpu_kernels(*, require: bool = False) -> bool:
         >>> cbopt.cpu_kernels() in (True, False)
         True
     """
-    obstacle = _obstacle()
+    obstacle = _why_unwanted() or _register()
     if obstacle and require:
         raise RuntimeError(f"cbopt's CPU kernels are not in use: {obstacle}")
     return obstacle is None
 
 
-def _obstacle() -> str | None:
+def has_kernels() -> bool:
+    """`cpu_kernels` for a step that would use one. It warns if they should be there and are not."""
+    if _why_unwanted():
+        return False
+    if failure := _register():
+        warnings.warn(
+            f"cbopt steps more slowly without its CPU kernels: {failure} To do without them, set "
+            "CBOPT_CPU_KERNELS=0.",
+            RuntimeWarning,
+            stacklevel=1,  # One place, so that Python shows it once.
+        )
+    return failure is None
+
+
+def _why_unwanted() -> str | None:
     switch = os.environ.get("CBOPT_CPU_KERNELS") or "1"
     if switch not in ("0", "1"):
         raise ValueError(f"CBOPT_CPU_KERNELS must be 0 or 1; got {switch!r}.")
@@ -41,7 +56,7 @@ def _obstacle() -> str | None:
         return "CBOPT_CPU_KERNELS is 0."
     if jax.default_backend() != "cpu":
         return f"JAX runs on {jax.default_backend()}."
-    return _register()
+    return None
 
 
 @functools.cache
@@ -62,3 +77,7 @@ def _register() -> str | None:
             "from source with pip install --force-reinstall --no-deps --no-cache-dir."
         )
     return None
+
+
+# A compiled step that is loaded from a file is never traced, and needs the names all the same.
+_register()

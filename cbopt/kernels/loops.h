@@ -32,6 +32,20 @@ CBOPT_INLINE void Loop(int64_t size, Entry entry) {
   for (int64_t i = 0; i < size; ++i) entry(i);
 }
 
+constexpr int kLanes = 32;
+
+// Calls entry(i) below `size`, and before(i) ahead of each whole set of lanes.
+template <typename Before, typename Entry>
+CBOPT_INLINE void InLanes(int64_t size, Before before, Entry entry) {
+  int64_t begin = 0;
+  for (; begin + kLanes <= size; begin += kLanes) {
+    before(begin);
+    CBOPT_ROLLED
+    for (int lane = 0; lane < kLanes; ++lane) entry(begin + lane);
+  }
+  for (int lane = 0; begin + lane < size; ++lane) entry(begin + lane);
+}
+
 // A running sum. Separate lanes let it vectorise without reordering.
 template <typename T>
 class Lanes {
@@ -39,10 +53,16 @@ class Lanes {
   // Adds term(i) for each i below `size`.
   template <typename Term>
   CBOPT_INLINE void Add(int64_t size, Term term) {
+    Add(size, [](int64_t) {}, term);
+  }
+
+  template <typename Before, typename Term>
+  CBOPT_INLINE void Add(int64_t size, Before before, Term term) {
     T lanes[kLanes];
     std::memcpy(lanes, lanes_, sizeof lanes);
     int64_t begin = 0;
     for (; begin + kLanes <= size; begin += kLanes) {
+      before(begin);
       CBOPT_ROLLED
       for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(begin + lane);
     }
@@ -52,14 +72,14 @@ class Lanes {
 
   double Total() const {
     T half[kLanes / 2];
-    for (int lane = 0; lane < kLanes / 2; ++lane) half[lane] = lanes_[lane] + lanes_[lane + kLanes / 2];
+    for (int lane = 0; lane < kLanes / 2; ++lane)
+      half[lane] = lanes_[lane] + lanes_[lane + kLanes / 2];
     double total = 0;
     for (int lane = 0; lane < kLanes / 4; ++lane) total += half[lane] + half[lane + kLanes / 4];
     return total;
   }
 
  private:
-  static constexpr int kLanes = 32;
   T lanes_[kLanes] = {};
 };
 
@@ -88,8 +108,8 @@ CBOPT_INLINE T Square(T x) {
 }
 
 // x + scale * y, where a scale of zero ignores y even if that is infinite.
-template <typename T>
-CBOPT_INLINE T AddScaled(T x, T scale, T y) {
+template <typename T, typename Scale>
+CBOPT_INLINE T AddScaled(T x, Scale scale, T y) {
   return scale == 0 ? x : x + scale * y;
 }
 

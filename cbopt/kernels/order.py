@@ -11,9 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
-from cbopt._core.call_stack import optax_calls
 from cbopt._core.meshes import is_split
 
 
@@ -31,13 +35,26 @@ def _first(x: jax.Array) -> jax.Array:
     return x.at[(jnp.zeros(1, jnp.int32),) * x.ndim].get(out_sharding=everywhere)[0]
 
 
-def in_optax_chain() -> bool:
-    """Whether a chain is calling, so that the gradients are probably still to be worked out.
+def is_pending(x: jax.Array) -> jax.Array:
+    """Whether the program has yet to work `x` out entry by entry, as it has a clipped gradient.
 
-    They should then be `written_after` the last leaf. For gradients that already exist, that copy
-    would be one pass more. optax tells its members nothing, so this reads the call stack.
+    It should then be `written_after` the last leaf. For an argument of the program or a product of
+    matrices, that copy would be one pass more. Lowering makes the answer a constant.
     """
-    return any(name in ("chain", "named_chain") for name, _ in optax_calls())
+    return _is_pending_p.bind(jax.lax.stop_gradient(x))
+
+
+def _lower_is_pending(_: mlir.LoweringRuleContext, x: ir.Value) -> list[Any]:
+    maker = getattr(x.owner, "name", "argument").removeprefix("stablehlo.")
+    is_whole = maker in ("argument", "dot_general", "transpose", "convolution")
+    return [mlir.ir_constant(np.bool_(not is_whole))]
+
+
+_is_pending_p = Primitive("cbopt_is_pending")
+_is_pending_p.def_abstract_eval(lambda _: ShapedArray((), np.bool_))
+_is_pending_p.def_impl(lambda _: jnp.asarray(False))
+batching.primitive_batchers[_is_pending_p] = lambda args, _: (_is_pending_p.bind(*args), None)
+mlir.register_lowering(_is_pending_p, _lower_is_pending, cacheable=False)
 
 
 def written_after(after: jax.Array, x: jax.Array) -> jax.Array:

@@ -1,100 +1,134 @@
-// A rule with two narrow moments, widened, stepped and rounded in one loop. Tiles would take a loop
-// for each, and in these formats that arithmetic outlasts the traffic. The bits are the same.
-//
-// Two neighbours in 16 bits are read and written as one word, since shifts and masks cost less than
-// moving entries across a vector.
+// A rule with two narrow moments, widened, stepped and rounded in one loop, a pair of packs at a
+// time. Tiles would take a loop for each, and in these formats that arithmetic outlasts the
+// traffic. The bits are those of formats.h.
 #pragma once
 
+#include "packs.h"
 #include "tiles.h"
 
 namespace cbopt::CBOPT_VARIANT {
 
-constexpr int kPairPiece = 2 * kBlock;
+constexpr int kPair = 2 * kWidth;
 
-CBOPT_INLINE void ReadPair(const float* stored, int64_t pair, float* values) {
-  values[0] = stored[2 * pair], values[1] = stored[2 * pair + 1];
+// Asks for the entries that come a while later. The processor's own prefetching asks too late.
+template <typename Entry>
+CBOPT_INLINE void AskAhead(const Entry* entries, int within_block) {
+  for (size_t byte = 0; byte < kPair * sizeof(Entry); byte += 64) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(entries) + kTile * sizeof(Entry) + byte;
+    if (within_block * sizeof(Entry) % 64 == 0) __builtin_prefetch(reinterpret_cast<void*>(ahead));
+  }
 }
 
-CBOPT_INLINE void ReadPair(const uint16_t* stored, int64_t pair, float* values) {
-  uint32_t word;
-  std::memcpy(&word, stored + 2 * pair, sizeof word);
-  values[0] = BitCast<float>(word << 16), values[1] = BitCast<float>(word & 0xFFFF0000);
-}
-
-// One piece of a tensor that is stored as `Entry`. Codes pass through 16 bits on both ways.
+// One block of a tensor that is stored as `Entry`. Codes are written once all its values are known.
 template <typename Entry>
 class Pairs {
  public:
-  CBOPT_INLINE Pairs(const Tensor& tensor, int64_t begin, Place place, const NoiseLine& line,
-                     uint16_t* spare)
-      : stored_(static_cast<Entry*>(tensor.data) + begin),
-        noise_(line.From(place)),
-        slope_(line.Slope()) {
+  CBOPT_INLINE Pairs(const Tensor& tensor, int64_t begin)
+      : stored_(static_cast<Entry*>(tensor.data) + begin) {
+    if constexpr (kIsCoded) scale_ = tensor.scales + begin / kBlock, offset_ = Offset(*scale_);
+  }
+
+  CBOPT_INLINE void Load(int i, Pack* values) const {
+    AskAhead(stored_ + i, i);
     if constexpr (kIsCoded) {
-      entries_ = spare, scales_ = tensor.scales + begin / kBlock;
-      Codes<Entry>::ToBFloat16(stored_, scales_, kPairPiece, entries_);
+      Spread(Decoded(Lengthen(stored_ + i)), values);
+    } else if constexpr (kIsHalf) {
+      Spread(Read<Halves>(stored_ + i), values);
     } else {
-      entries_ = stored_;
+      values[0] = Read<Pack>(stored_ + i), values[1] = Read<Pack>(stored_ + i + kWidth);
     }
   }
 
-  CBOPT_INLINE void Read(int64_t pair, float* values) const { ReadPair(entries_, pair, values); }
+  // Must precede `Store` if there is a NaN, or else the noise could carry into its sign.
+  CBOPT_INLINE void Tame(Pack* values) const {
+    CBOPT_UNROLLED
+    for (int k = 0; k < 2; ++k) {
+      const Words usual = (Words(values[k]) & (kIsCoded ? 0x80000000 : 0)) | 0x7FC00000;
+      values[k] = values[k] != values[k] ? Pack(usual) : values[k];
+    }
+  }
 
-  CBOPT_INLINE void Write(int64_t pair, const float* values) const {
-    if constexpr (std::is_same_v<Entry, float>) {
-      entries_[2 * pair] = values[0], entries_[2 * pair + 1] = values[1];
+  CBOPT_INLINE void Store(int i, const Pack* values, Noise noise) {
+    if constexpr (kIsCoded || kIsHalf) {
+      const auto raised = [&](int k) CBOPT_INLINE_LAMBDA {
+        const Words own = noise.start + Read<Words>(noise.rises + i + k * kWidth);
+        return Words(values[k]) + (own >> (kIsCoded ? 12 : 16));
+      };
+      const Words both[] = {raised(0), raised(1)};
+      kIsCoded ? void(tops_[i / kPair] = Tops(both)) : Write(stored_ + i, Tops(both));
     } else {
-      const uint32_t noise = noise_.start + 2 * noise_.rises[pair];
-      const uint32_t word =
-          Rounded(values[0], noise) >> 16 | (Rounded(values[1], noise + slope_) & 0xFFFF0000);
-      std::memcpy(entries_ + 2 * pair, &word, sizeof word);
+      Write(stored_ + i, values[0]), Write(stored_ + i + kWidth, values[1]);
     }
   }
 
   CBOPT_INLINE void Close() const {
-    if constexpr (kIsCoded) Codes<Entry>::FromLevels(entries_, kPairPiece, stored_, scales_);
+    if constexpr (kIsCoded) {
+      constexpr uint16_t kFinite = Code::kInfinite - 1;
+      Halves gap = Halves{} + kFinite;
+      CBOPT_UNROLLED
+      for (Halves top : tops_) gap = Least<Halves>(gap, kFinite - Halves(Level(top)));
+      const Shorts offset = Offset(*scale_ = kFinite - LeastOf(gap));
+      CBOPT_UNROLLED
+      for (int i = 0; i < kBlock; i += kPair)
+        Shorten(Encoded(tops_[i / kPair], offset), stored_ + i);
+    }
   }
 
  private:
-  static constexpr bool kIsCoded = sizeof(Entry) == 1;
+  static constexpr bool kIsCoded = sizeof(Entry) == 1, kIsHalf = sizeof(Entry) == 2;
+  using Code = Codes<std::conditional_t<kIsCoded, Entry, int8_t>>;
 
-  static CBOPT_INLINE uint32_t Rounded(float value, uint32_t noise) {
-    if constexpr (kIsCoded) return Codes<Entry>::Level(value, noise);
-    return Raised(value, noise >> 16);
+  static CBOPT_INLINE Shorts All(int x) { return Shorts{} + static_cast<int16_t>(x); }
+  static CBOPT_INLINE Shorts Offset(int16_t scale) { return All(scale - Code::kLargest); }
+  static CBOPT_INLINE Shorts Level(Halves top) { return Shorts((top & 0x7FFF) >> 4); }
+
+  CBOPT_INLINE Halves Decoded(Shorts code) const {
+    const Shorts magnitude = Code::kIsSigned ? (code < 0 ? -code : code) : code;
+    const Shorts finite = (magnitude + offset_) & ~(magnitude == 0);
+    const Halves top = Halves(magnitude > Code::kLargest ? All(Code::kInfinite) : finite) << 4;
+    return Code::kIsSigned ? top | (Halves(code) & 0x8000) : top;
+  }
+
+  static CBOPT_INLINE Shorts Encoded(Halves top, Shorts offset) {
+    const Shorts above = Most(Level(top) - offset, All(Code::kIsSigned ? 0 : 1));
+    const Shorts magnitude = Least(above, All(Code::kLargest + 1)) & ~(Level(top) == 0);
+    const Shorts sign = Shorts(top) >> 15;
+    return Code::kIsSigned ? (magnitude ^ sign) - sign : magnitude;
   }
 
   Entry* stored_;
-  std::conditional_t<kIsCoded, uint16_t, Entry>* entries_;
-  int16_t* scales_ = nullptr;
-  Noise noise_;
-  uint32_t slope_;
+  int16_t* scale_;
+  Shorts offset_;
+  Halves tops_[kBlock / kPair];
 };
 
 template <typename Weight, typename First, typename Second, typename Rule>
-void StepPairs(const Call& call, const Rule rule, int64_t begin, int64_t end) {
-  Prefetcher<kPairPiece> prefetcher;
-  for (const Tensor& x : {call.grad, call.param, call.slots[0], call.slots[1]}) prefetcher.Follow(x);
+void StepPairs(const Call call, const Rule rule, int64_t begin, int64_t end) {
   NoiseLine lines[3];
   for (int stream = 0; stream < 3; ++stream) lines[stream].Draw(call, stream);
-  alignas(64) uint16_t spares[2][kPairPiece];
   const float scale = call.scale;
-  const int32_t kept = std::is_same_v<Weight, float> && call.is_additive ? 0 : -1;
-  for (; begin < end; begin += kPairPiece) {
-    prefetcher.Beyond(begin);
+  const uint32_t kept = call.is_additive ? 0 : -1;
+  for (; begin < end; begin += kBlock) {
     const Place place = PlaceOf(call, begin);
-    const Weight* grads = static_cast<const Weight*>(call.grad.data) + begin;
-    const Weight* params = static_cast<const Weight*>(call.param.data) + begin;
-    const Pairs<Weight> results(call.result, begin, place, lines[0], nullptr);
-    const Pairs<First> firsts(call.slots[0], begin, place, lines[1], spares[0]);
-    const Pairs<Second> seconds(call.slots[1], begin, place, lines[2], spares[1]);
-    CBOPT_ROLLED
-    for (int pair = 0; pair < kPairPiece / 2; ++pair) {
-      float param[2], grad[2], first[2], second[2];
-      ReadPair(grads, pair, grad), grad[0] *= scale, grad[1] *= scale;
-      ReadPair(params, pair, param), firsts.Read(pair, first), seconds.Read(pair, second);
-      const Tile<float> both{begin + 2 * pair, 2, param, grad, {first, second}, param, kept};
-      rule.Step(both, 0), rule.Step(both, 1);
-      results.Write(pair, param), firsts.Write(pair, first), seconds.Write(pair, second);
+    const Noise noises[] = {lines[0].From(place), lines[1].From(place), lines[2].From(place)};
+    Pairs<Weight> grads(call.grad, begin), params(call.param, begin), results(call.result, begin);
+    Pairs<First> firsts(call.slots[0], begin);
+    Pairs<Second> seconds(call.slots[1], begin);
+    CBOPT_UNROLLED
+    for (int i = 0; i < kBlock; i += kPair) {
+      Pack param[2], grad[2], first[2], second[2];
+      grads.Load(i, grad), params.Load(i, param), firsts.Load(i, first), seconds.Load(i, second);
+      CBOPT_UNROLLED
+      for (int k = 0; k < 2; ++k) {
+        const Pack descent = rule.Descent(param[k], scale * grad[k], first[k], second[k]);
+        param[k] = Pack(Words(param[k]) & kept) - descent;
+      }
+      // A NaN in a moment shows in the result.
+      if (__builtin_expect(HasNan(param[0], param[1]), false)) {
+        results.Tame(param), firsts.Tame(first), seconds.Tame(second);
+      }
+      results.Store(i, param, noises[0]);
+      firsts.Store(i, first, noises[1]), seconds.Store(i, second, noises[2]);
     }
     firsts.Close(), seconds.Close();
   }
@@ -109,7 +143,7 @@ bool TryInPairs(const Call& call, const Rule& rule) {
   if (!(are_halves || are_codes) || !call.is_stochastic || call.anchor.size > 0 ||
       call.param.format != call.grad.format || call.param.format != call.result.format ||
       (call.is_additive && call.result.format == Format::kBFloat16) ||
-      call.run % kPairPiece != 0 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__) {
+      call.run % kBlock != 0) {
     return false;
   }
   const auto step = call.param.format == Format::kBFloat16

@@ -1,18 +1,38 @@
 // The processor's own prefetching can leave a third of the memory's speed unused. Asking for a
-// little between pieces of arithmetic keeps both busy. Light arithmetic needs larger pieces.
+// little between pieces of arithmetic keeps both busy.
 #pragma once
 
 #include "formats.h"
 
 namespace cbopt::CBOPT_VARIANT {
 
+inline int BytesOfEntry(const Tensor& tensor) {
+  const int wide = tensor.format == Format::kFloat64 ? 8 : 4;
+  return tensor.scales ? 1 : tensor.format == Format::kBFloat16 ? 2 : wide;
+}
+
+// For the lightest arithmetic, which asks from inside its loop, for one set of lanes at a time.
+class Ahead {
+ public:
+  Ahead(const Tensor& tensor, int64_t begin)
+      : width_(BytesOfEntry(tensor)),
+        first_(reinterpret_cast<uintptr_t>(tensor.data) + (begin + 2 * kTile) * width_) {}
+
+  CBOPT_INLINE void operator()(int64_t i) const {
+    __builtin_prefetch(reinterpret_cast<void*>(first_ + i * width_));
+    __builtin_prefetch(reinterpret_cast<void*>(first_ + (i + kLanes / 2) * width_));
+  }
+
+ private:
+  int64_t width_;
+  uintptr_t first_;
+};
+
 template <int kPiece>
 class Prefetcher {
  public:
   void Follow(const Tensor& tensor) {
-    const int wide = tensor.format == Format::kFloat64 ? 8 : 4;
-    const int width = tensor.scales ? 1 : tensor.format == Format::kBFloat16 ? 2 : wide;
-    streams_[count_++] = {static_cast<const char*>(tensor.data), width};
+    streams_[count_++] = {static_cast<const char*>(tensor.data), BytesOfEntry(tensor)};
     size_ = tensor.size;
   }
 

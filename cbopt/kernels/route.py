@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
 from cbopt._core.blocks import BLOCK, Blocks
 from cbopt._core.leaves import Adjustment, Leaf, Stepped, wider_dtype
-from cbopt._core.meshes import is_split
+from cbopt._core.meshes import is_split, vary_like
 from cbopt.kernels.either import either
-from cbopt.kernels.library import MEASURE, STEP, cpu_kernels
-from cbopt.kernels.order import as_one_task, in_optax_chain, when_made, written_after
+from cbopt.kernels.library import MEASURE, STEP, has_kernels
+from cbopt.kernels.order import as_one_task, is_pending, when_made, written_after
 from cbopt.kernels.parts import in_parts, may_be_in_parts
 
 MIN_KERNEL_SIZE = 1 << 15
@@ -47,7 +48,7 @@ def _suits(leaf: Leaf) -> bool:
         and leaf.param.size >= MIN_KERNEL_SIZE
         and all(x is None or x.dtype.name in known for x in floats)
         and not (has_codes and (leaf.param.size % BLOCK or leaf.dtype == jnp.float64))
-        and cpu_kernels()
+        and has_kernels()
     )
 
 
@@ -66,7 +67,7 @@ def run_all(
     chosen = {
         path for path, x in leaves.items() if _takes(kernel, x) and (pays or _has_narrow_numbers(x))
     }
-    after, is_chained = None, additive and in_optax_chain()
+    after = None
     if chosen and len(leaves) > 1 and not additive:
         # The backward pass reads a weight after it has made that weight's gradient. Unless a step
         # in place waits for the end of that pass, XLA copies the weight first.
@@ -80,8 +81,9 @@ def run_all(
         static = own._make(x if x is None or isinstance(x, bool) else ... for x in own)
         numbers = [0.0 if x is None else x for x in own]
         leaf = leaf._replace(after=after)
-        stepped[path] = _run(kernel, reference, additive, is_chained, static, numbers, leaf)
-        after = when_made([stepped[path].result]) if additive else after
+        pending = is_pending(leaf.grad) if additive else None
+        stepped[path] = _run(kernel, reference, static, numbers, leaf, pending)
+        after = when_made(jax.tree.leaves(stepped[path].slots)[:1]) if additive else after
     return stepped
 
 
@@ -115,28 +117,31 @@ def squared_norm(param: jax.Array, grad: jax.Array, adjustment: Adjustment) -> j
 
 
 # Jitted, so that leaves of one shape share a trace and an eager loop compiles once.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _run(
     kernel: str,
     reference: Reference,
-    additive: bool,
-    is_chained: bool,
     static: Any,
     numbers: list[Any],
     leaf: Leaf,
+    pending: jax.Array | None,
 ) -> Stepped:
-    def portable(numbers: list[jax.Array], leaf: Leaf) -> Stepped:
-        fields = (x if fixed is ... else fixed for x, fixed in zip(numbers, static, strict=True))
-        return reference(static._make(fields), leaf, additive)
+    """With `pending`, which says that of the gradient, the result is an update."""
 
-    def native(numbers: list[jax.Array], leaf: Leaf) -> Stepped:
-        if additive:
-            return _call_update(kernel, numbers, leaf, is_chained)
-        return _call_step(kernel, numbers, leaf)
+    def portable(shared: Any, leaf: Leaf) -> Stepped:
+        fields = (x if fixed is ... else fixed for x, fixed in zip(shared[0], static, strict=True))
+        return reference(static._make(fields), leaf, pending is not None)
+
+    def native(shared: Any, leaf: Leaf) -> Stepped:
+        numbers, pending = shared
+        if pending is None:
+            return _call_step(kernel, numbers, leaf)
+        call = functools.partial(_call_update, kernel, numbers, vary_like(leaf, (numbers, leaf)))
+        return jax.lax.cond(pending, lambda: call(True), lambda: call(False))
 
     numbers = [jnp.asarray(x, leaf.dtype) for x in numbers]
     spread = functools.partial(in_parts, native) if _is_for_parts(kernel, leaf) else None
-    return either(native, portable, spread)(numbers, leaf)
+    return either(native, portable, spread)((numbers, pending), leaf)
 
 
 @jax.jit
@@ -155,15 +160,18 @@ def _gradient_operands(leaf: Leaf) -> list[jax.Array]:
     return [*(jnp.asarray(x, leaf.dtype) for x in numbers), leaf.grad, anchor]
 
 
-def _call_update(kernel: str, numbers: list[jax.Array], leaf: Leaf, is_chained: bool) -> Stepped:
+def _call_update(kernel: str, numbers: list[jax.Array], leaf: Leaf, pending: bool) -> Stepped:
     """The kernel only reads the parameter and the caller's gradient."""
+    if kernel == "lion" and not pending and not _has_narrow_numbers(leaf):
+        return _call_signs(numbers, leaf)
     dtype = leaf.param.dtype if leaf.rounds else wider_dtype(leaf.param, leaf.grad)
     like = "grad" if leaf.grad.dtype == dtype else "param"
-    if is_chained and leaf.after is not None:
+    if pending and leaf.after is not None:
         leaf = leaf._replace(grad=written_after(leaf.after, leaf.grad))
-    overwrites = is_chained and like == "grad"
+    overwrites = pending and like == "grad"
+    place = like if overwrites else jax.typeof(getattr(leaf, like))
     result, slots = as_one_task(
-        lambda: _call_step(kernel, numbers, leaf, like, overwrites, not leaf.rounds),
+        lambda: _call_step(kernel, numbers, leaf, place, not leaf.rounds),
         lambda: Stepped(
             leaf.grad if overwrites else jnp.zeros_like(getattr(leaf, like)), leaf.slots
         ),
@@ -171,15 +179,29 @@ def _call_update(kernel: str, numbers: list[jax.Array], leaf: Leaf, is_chained: 
     return Stepped(leaf.update_to(result) if leaf.rounds else result, slots)
 
 
+def _call_signs(numbers: list[jax.Array], leaf: Leaf) -> Stepped:
+    """Lion's update. The kernel writes only its signs, and XLA adds the rest as it applies them."""
+    *betas, rate, decay = numbers
+    numbers = [*betas, -jnp.ones_like(rate), jnp.zeros_like(decay)]
+    # Without an anchor the parameter need not be read.
+    own = leaf._replace(param=leaf.grad) if leaf.adjustment.anchor is None else leaf
+    blank = jnp.zeros_like(leaf.grad, "float64" if leaf.dtype == jnp.float64 else "bfloat16")
+    signs, slots = as_one_task(
+        lambda: _call_step("lion", numbers, own, jax.typeof(blank), is_additive=True),
+        lambda: Stepped(blank, leaf.slots),
+    )
+    signs = signs.astype(leaf.dtype)
+    return Stepped(-rate * jnp.where(decay == 0, signs, signs + decay * leaf.param), slots)
+
+
 def _call_step(
     kernel: str,
     numbers: list[jax.Array],
     leaf: Leaf,
-    like: str = "param",
-    overwrites: bool = True,
+    result: str | ShapedArray = "param",
     is_additive: bool = False,
 ) -> Stepped:
-    """The result has the type of the field `like`, and its place if it `overwrites`.
+    """`result` is the type of a new array, or names the field that is overwritten.
 
     XLA first copies an array that is to be overwritten and is still held.
     """
@@ -200,19 +222,21 @@ def _call_step(
         "param": leaf.param,
     }
     in_place = {len(operands) + i: 1 + i for i in range(len(slots))}
-    in_place |= {list(operands).index(like): 0} if overwrites else {}
-    results = [jax.typeof(x) for x in (operands[like], *slots)]
+    if isinstance(result, str):
+        in_place[list(operands).index(result)] = 0
+        result = jax.typeof(operands[result])
+    results = [result, *map(jax.typeof, slots)]
     call = jax.ffi.ffi_call(
         STEP, results, input_output_aliases=in_place, vmap_method="broadcast_all"
     )
-    result, *slots = call(
+    written, *slots = call(
         *operands.values(),
         *slots,
         kernel=kernel,
         is_additive=is_additive,
         vector_bits=np.int64(VECTOR_BITS),
     )
-    return Stepped(result, jax.tree.unflatten(structure, slots))
+    return Stepped(written, jax.tree.unflatten(structure, slots))
 
 
 def _call_measure(leaf: Leaf) -> jax.Array:

@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "packs.h"
 #include "tiles.h"
 
 namespace cbopt::CBOPT_VARIANT {
@@ -59,6 +60,17 @@ struct Adam {
     const T if_opposed = cautious != 0 ? 0 : param;
     const T decayed = (param >= 0) == (mu >= 0) ? param : if_opposed;
     x.Descend(i, AddScaled(step_size * mu / (std::sqrt(nu) + eps), shrinkage, decayed));
+  }
+
+  // The same for a pack of entries. An option costs one branch here, and not a selection.
+  CBOPT_INLINE Pack Descent(Pack param, Pack grad, Pack& mu, Pack& nu) const {
+    const bool has_options = __builtin_expect((coupled_decay != 0) | (cautious != 0), false);
+    if (has_options) grad = AddScaled(grad, coupled_decay, param);
+    mu = b1 * mu + one_minus_b1 * grad;
+    nu = b2 * nu + one_minus_b2 * Square(grad);
+    if (has_options && cautious != 0) param = (param >= 0) == (mu >= 0) ? param : Pack{};
+    const Pack decayed = Pack(Words(param) & (shrinkage == 0 ? 0u : ~0u));
+    return step_size * mu / (Root(nu) + eps) + shrinkage * decayed;
   }
 };
 

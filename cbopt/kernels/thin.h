@@ -2,25 +2,9 @@
 // so the last bits of a sum depend on the instruction set, but never on the number of threads.
 #pragma once
 
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
-
-#include "loops.h"
-
-#define CBOPT_UNROLLED _Pragma("GCC unroll 8")
-#define CBOPT_INLINE_LAMBDA __attribute__((always_inline))
+#include "packs.h"
 
 namespace cbopt::CBOPT_VARIANT {
-
-#if defined(__AVX512F__)
-constexpr int kWidth = 16;
-#elif defined(__AVX2__)
-constexpr int kWidth = 8;
-#else
-constexpr int kWidth = 4;
-#endif
-typedef float Pack __attribute__((vector_size(4 * kWidth)));
 
 // Loads and stores the first `count` entries of a pack. The others are zero.
 struct Part {

@@ -24,8 +24,8 @@ struct Tile {
   }
 };
 
-// What a pass does, as bits. With kCached it has just read the same entries.
-enum Access { kGrad = 1, kParam = 2, kSlots = 4, kWrite = 8, kCached = 16 };
+// What a pass does, as bits. With kUnasked it does its own prefetching, or needs none.
+enum Access { kGrad = 1, kParam = 2, kSlots = 4, kWrite = 8, kUnasked = 16 };
 
 template <typename T, int kPiece = 128>
 class Tiles {
@@ -39,7 +39,7 @@ class Tiles {
     if (call.is_stochastic && access & kWrite) {
       for (int stream = 0; stream <= slot_count_; ++stream) noises_[stream].Draw(call, stream);
     }
-    if (access & kCached) return;
+    if (access & kUnasked) return;
     if (access & kGrad) prefetcher_.Follow(call.grad);
     if (has_param_) prefetcher_.Follow(call.param);
     if (has_anchor_) prefetcher_.Follow(call.anchor);
@@ -106,11 +106,13 @@ class Tiles {
         return spare;
       }
       if (tensor.format == Format::kSignedCodes) {
-        Codes<int8_t>::Widen(At<int8_t>(tensor, begin), tensor.scales + begin / kBlock, size, spare);
+        Codes<int8_t>::Widen(At<int8_t>(tensor, begin), tensor.scales + begin / kBlock, size,
+                             spare);
         return spare;
       }
       if (tensor.format == Format::kSquareCodes) {
-        Codes<uint8_t>::Widen(At<uint8_t>(tensor, begin), tensor.scales + begin / kBlock, size, spare);
+        Codes<uint8_t>::Widen(At<uint8_t>(tensor, begin), tensor.scales + begin / kBlock, size,
+                              spare);
         return spare;
       }
     }

@@ -208,7 +208,7 @@ def values(params, state):
 )
 def test_narrow_formats_round_as_in_the_rule(tx, way, dtype, monkeypatch):
     """XLA fuses products and sums, so a few entries fall on the other side of their noise."""
-    shapes = [(64,), (3, 5, 64), (3, 4, 64), (65_600,), (65_664,)]  # in tiles and in pairs
+    shapes = [(64,), (3, 5, 64), (3, 4, 64), (65_600,)]
     params = weights(shapes, dtype, way)
     gradients = [leaves(shapes, dtype, seed) for seed in range(3)]
     spread = np.geomspace(1e-7, 1, 64)  # beyond the range of a block
@@ -233,21 +233,21 @@ def test_narrow_formats_round_as_in_the_rule(tx, way, dtype, monkeypatch):
 @pytest.mark.parametrize("dtype", few([jnp.bfloat16, jnp.float32]))
 @each_route_in_sweeps
 def test_pairs_and_tiles_give_the_same_bits(options, dtype, way):
-    """One block more, of zeros, takes a leaf off the route in pairs."""
+    """The same gradient in another format than the weights' takes a leaf off the route in pairs."""
     tx = cbopt.adamw(0.1, cautious=True, clip=CLIP, **options)
 
-    def trained(padding):
-        start, *gradients = (jnp.pad(x, (0, padding)) for x in leaves([(33_024,)] * 3, dtype))
-        step, carry = stepper(tx, {}, way), (start, tx.init(start))
+    def trained(grad_dtype):
+        start, *gradients = leaves([(33_088,)] * 3, jnp.bfloat16)
+        step, carry = stepper(tx, {}, way), (start.astype(dtype), tx.init(start.astype(dtype)))
         for grad in gradients:
-            carry = step(*carry, grad)
-        return [x[:33_024] for x in values([carry[0]], carry[1])]
+            carry = step(*carry, grad.astype(grad_dtype))
+        return values([carry[0]], carry[1])
 
-    np.testing.assert_array_equal(trained(0), trained(64))
+    np.testing.assert_array_equal(trained(jnp.bfloat16), trained(jnp.float32))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("columns", [64, 128, 704], ids=["tiles", "pairs", "long runs"])
+@pytest.mark.parametrize("columns", [96, 128, 704], ids=["tiles", "pairs", "long runs"])
 def test_a_part_of_a_leaf_rounds_as_it_does_in_the_whole(columns):
     def stepped(param, grad, places=None):
         leaf = Leaf(param, grad, {"mu": grad, "nu": grad**2}, dither=Dither(3, 5), places=places)
@@ -318,11 +318,11 @@ def test_inputs_that_were_not_donated_stay_intact(tx):
     ],
 )
 @pytest.mark.parametrize("donate", [None, (), (0, 1, 2)], ids=["eager", "jitted", "donated"])
-@pytest.mark.parametrize("is_chained", [False, True], ids=["alone", "chained"])
-def test_update_leaves_what_the_caller_holds(name, donate, is_chained):
+@pytest.mark.parametrize("is_clipped", [False, True], ids=["alone", "clipped"])
+def test_update_leaves_what_the_caller_holds(name, donate, is_clipped):
     """A jitted caller may hold on to what was donated to it, and read it after the update."""
     tx, dtype = (KERNELS | NARROW)[name], jnp.bfloat16 if name in NARROW else jnp.float32
-    tx = optax.chain(tx) if is_chained else tx  # There the kernel writes over its gradient.
+    tx = optax.chain(CLIP, tx) if is_clipped else tx  # Then the kernel writes over its gradient.
     params, grads = (leaves([(40_064,), (4, 64)], dtype, seed) for seed in range(2))
     inputs = grads, jax.jit(tx.update)(grads, jax.jit(tx.init)(params), params)[1], params
     before = jax.tree.map(np.array, inputs)
@@ -370,8 +370,11 @@ def test_writing_over_the_gradient_gives_the_same_bits(name, param, grad):
     tx, shapes = (KERNELS | NARROW)[name], [(3, 64), (130, 256)]
     params, grads = leaves(shapes, param), leaves(shapes, grad, 1)
     state = jax.jit(tx.init)(params)
-    updates, (chained,) = jax.jit(optax.chain(tx).update)(grads, (state,), params)
-    chex.assert_trees_all_equal((updates, chained), jax.jit(tx.update)(grads, state, params))
+    negated = functools.partial(jax.tree.map, jnp.negative)
+    overwritten = jax.jit(lambda grads, *rest: tx.update(negated(grads), *rest))
+    chex.assert_trees_all_equal(
+        overwritten(negated(grads), state, params), jax.jit(tx.update)(grads, state, params)
+    )
 
 
 def test_a_nan_does_not_reach_the_leaves_that_wait_for_it():
@@ -645,8 +648,6 @@ def codes(size, scales):
 @pytest.mark.parametrize("additive", few([False, True]))
 def test_a_call_that_does_not_fit_is_refused(kernel, coefficients, changes, complaint, additive):
     leaf = Leaf(jnp.ones(64), jnp.ones(64), {"mu": jnp.ones(64)})._replace(**changes)
-    numbers = [jnp.ones(())] * coefficients
+    numbers, result = [jnp.ones(())] * coefficients, jax.typeof(leaf.param) if additive else "param"
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=complaint):
-        jax.block_until_ready(
-            route._call_step(kernel, numbers, leaf, "param", not additive, additive)
-        )
+        jax.block_until_ready(route._call_step(kernel, numbers, leaf, result, additive))

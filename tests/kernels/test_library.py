@@ -2,11 +2,14 @@
 
 import functools
 import os
+import pickle
 import subprocess
 import sys
+import warnings
 
 import jax
 import pytest
+from jax.experimental.serialize_executable import serialize
 
 import cbopt
 from cbopt.kernels import library
@@ -56,5 +59,28 @@ def test_a_missing_or_broken_library_falls_back_and_says_why(name, reason, monke
     monkeypatch.setattr(library, "_register", functools.cache(library._register.__wrapped__))
     with pytest.raises(RuntimeError, match=reason):
         cbopt.cpu_kernels(require=True)
-    tx, params = cbopt.sgd(0.25, momentum=0.9), jax.numpy.ones(1 << 20)
-    assert (cbopt.step(tx, params, tx.init(params), params)[0] == 0.75).all()
+    tx, params = cbopt.lion(0.25), jax.numpy.ones(1 << 15)
+    with pytest.warns(RuntimeWarning, match=reason):
+        assert (cbopt.step(tx, params, tx.init(params), params)[0] == 0.75).all()
+    monkeypatch.setenv("CBOPT_CPU_KERNELS", "0")
+    with warnings.catch_warnings(action="error"):
+        cbopt.step(tx, params, tx.init(params), params)
+
+
+LOAD = """
+import pickle, sys
+import jax, cbopt
+from jax.experimental.serialize_executable import deserialize_and_load
+saved, arguments = pickle.load(sys.stdin.buffer)
+print(deserialize_and_load(*saved)(*arguments)[0].mean())
+"""
+
+
+@pytest.mark.skipif(not cbopt.cpu_kernels(), reason="the CPU kernels are not in use")
+def test_a_compiled_step_loads_in_a_new_process():
+    tx, params = cbopt.lion(0.25), jax.numpy.ones(1 << 15)
+    arguments = params, tx.init(params), params
+    compiled = jax.jit(functools.partial(cbopt.step, tx)).lower(*arguments).compile()
+    assert "cbopt_step" in compiled.as_text()
+    saved = pickle.dumps((serialize(compiled), arguments))
+    assert subprocess.check_output([sys.executable, "-c", LOAD], input=saved) == b"0.75\n"
