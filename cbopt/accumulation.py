@@ -10,6 +10,7 @@ import optax
 from cbopt._core import trees
 from cbopt._core.abstract import initial_state
 from cbopt._core.leaves import working_dtype
+from cbopt._core.meshes import vary_like, varying_axes
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.validation import check_count
 from cbopt.plasticity.moments.roles import register_state
@@ -17,7 +18,6 @@ from cbopt.plasticity.nesting import checked_inner
 from cbopt.plasticity.replacement.readings import group_stats
 from cbopt.plasticity.replacement.reporting import observed_groups
 from cbopt.plasticity.reset.fresh import state_key
-from cbopt.plasticity.shards import vary_like, varying_axes
 from cbopt.units.stats import ActivationStats
 
 

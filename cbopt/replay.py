@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from cbopt._core.meshes import beside
+from cbopt._core.meshes import beside, vary_like
 from cbopt._core.paths import PyTree, leaf_paths
 from cbopt._core.validation import check_count, is_traced
 from cbopt.plasticity.reset import noise
-from cbopt.plasticity.shards import vary_like
 
 
 class Reservoir(NamedTuple):

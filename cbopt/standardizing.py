@@ -9,11 +9,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cbopt._core.leaves import working_dtype
-from cbopt._core.meshes import beside, replicated
+from cbopt._core.meshes import beside, replicated, vary_like
 from cbopt._core.paths import PyTree, leaf_paths
 from cbopt._core.validation import Range, check
 from cbopt.plasticity import guards
-from cbopt.plasticity.shards import vary_like
 
 _HORIZON = Range("at least 2", lambda rows: rows >= 2)
 # A rare one-hot column scales to about 4, and must fit.

@@ -26,6 +26,33 @@ def kept_whole(x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec()))
 
 
+def varying_axes(tree: PyTree) -> frozenset[str]:
+    """The `shard_map` axes along which some leaf differs between devices."""
+    leaves = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer))
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in leaves))
+
+
+def vary_like(tree: PyTree, other: PyTree) -> PyTree:
+    """Marks each leaf as varying along the `shard_map` axes that `other` varies along."""
+    axes = varying_axes(other)
+    if not axes:
+        return tree
+    return jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(axes - varying_axes(x)), to="varying"), tree
+    )
+
+
+def refuse_blocks(who: str, params: PyTree, count: jax.Array) -> None:
+    """For what takes norms of whole tensors. A device with a model of its own has its own count."""
+    if axes := sorted(varying_axes(params) - varying_axes(count)):
+        raise ValueError(
+            f"{who} measures whole tensors, but shard_map has split the parameters along {axes}. "
+            "Take the optimizer's step outside shard_map, where jax.jit shards it. If each device "
+            "has a model of its own, make the states outside with jax.vmap(tx.init), and split "
+            "all their leaves."
+        )
+
+
 def has_one_device() -> bool:
     """Whether tensors can be joined and indexed at no risk of being moved or gathered."""
     return jax.device_count() == 1 and jax.sharding.get_abstract_mesh().empty

@@ -102,6 +102,7 @@ ADAFACTOR = Rule(
     _update,
     kernel="adafactor",
     reads_params=True,
+    is_entrywise=False,
     reduced=("nu_row", "nu_col"),
     against_int8="Adafactor, whose state is small already",
 )

@@ -11,7 +11,7 @@ import optax
 from jax.typing import DTypeLike
 
 from cbopt import clipping, kernels
-from cbopt._core import stepping, trees, validation
+from cbopt._core import meshes, stepping, trees, validation
 from cbopt._core.leaves import Adjustment, Leaf, Scalar, Stepped
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.rounding import Dither, is_narrow
@@ -57,6 +57,10 @@ def optimizer(
         states.check_type(rule, format, state)
         earlier, fields = states.plain(state).count, states.split(state)
         count = optax.safe_increment(earlier)
+        if not rule.is_entrywise:
+            meshes.refuse_blocks(rule.state.__name__.removesuffix("State"), params, count)
+        elif clip is not None and clipping.only_scales(clip):
+            meshes.refuse_blocks("A clip by norm", params, count)
 
         @functools.cache
         def coefficients(dtype: jnp.dtype, decayed: bool) -> Any:

@@ -91,6 +91,7 @@ LAMB = Rule(
     _update,
     kernel="lamb",
     reads_params=True,
+    is_entrywise=False,
 )
 
 

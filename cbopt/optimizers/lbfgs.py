@@ -11,6 +11,7 @@ import optax
 from cbopt._core import trees
 from cbopt._core.abstract import initial_state
 from cbopt._core.leaves import Scalar, working_dtype
+from cbopt._core.meshes import refuse_blocks
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.validation import (
     INT32_MAX,
@@ -153,6 +154,7 @@ def lbfgs(
     ) -> tuple[PyTree, LBFGSState]:
         if params is None:
             raise ValueError("lbfgs reads the parameters: call update(grads, state, params).")
+        refuse_blocks("lbfgs", params, state.count)
         x, g = _vectors(updates, params, state)
         has_gradient = leaves_by_path(updates).keys()
 

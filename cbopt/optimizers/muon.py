@@ -253,6 +253,7 @@ def muon(
             ADAM.update,
             check_params=routing.check,
             update_all=update_all,
+            is_entrywise=False,
         ),
         learning_rate=learning_rate,
         weight_decay=weight_decay,

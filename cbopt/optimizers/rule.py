@@ -42,6 +42,7 @@ class Rule:
         update_all: takes the place of `update`, with its arguments and results by path, for a
             rule that tells parameters apart or treats several at once.
         against_int8: what int8 state does not suit here, and why.
+        is_entrywise: whether each entry's step depends on that entry alone.
     """
 
     state: Any
@@ -55,6 +56,7 @@ class Rule:
     check_params: Callable[[Any], None] = lambda _: None
     update_all: JointUpdate | None = None
     against_int8: str | None = None
+    is_entrywise: bool = True
 
 
 def full_slots(**wanted: bool) -> Callable[[str, Shape], dict[str, Shape]]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from cbopt.plasticity.shards import vary_like
+from cbopt._core.meshes import vary_like
 
 T = TypeVar("T")
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import optax
 
 from cbopt._core import rounding, stepping, trees
+from cbopt._core.meshes import vary_like
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path, replace_leaves
 from cbopt._core.validation import is_traced
 from cbopt.plasticity import callers, guards, nesting, penalties, receipts
@@ -26,7 +27,7 @@ from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.nesting import Chain, Stage
 from cbopt.plasticity.reset.draft import Draft, Setting
 from cbopt.plasticity.reset.frozen import Frozen, check_trained
-from cbopt.plasticity.shards import find_shards, vary_like
+from cbopt.plasticity.shards import find_shards
 from cbopt.plasticity.step import Step, Tensors
 from cbopt.plasticity.writers import Writers, is_large
 from cbopt.units.binding import bind

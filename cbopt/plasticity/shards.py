@@ -20,22 +20,6 @@ def put(mask: Any, new: Any, old: jax.Array) -> jax.Array:
     return jnp.where(mask, new, old)
 
 
-def varying_axes(tree: PyTree) -> frozenset[str]:
-    """The `shard_map` axes along which some leaf differs between devices."""
-    leaves = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer))
-    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in leaves))
-
-
-def vary_like(tree: PyTree, other: PyTree) -> PyTree:
-    """Marks each leaf as varying along the `shard_map` axes that `other` varies along."""
-    axes = varying_axes(other)
-    if not axes:
-        return tree
-    return jax.tree.map(
-        lambda x: jax.lax.pcast(x, tuple(axes - varying_axes(x)), to="varying"), tree
-    )
-
-
 class Window(NamedTuple):
     """A range of one axis of a tensor. Its start is traced."""
 

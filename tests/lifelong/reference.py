@@ -55,7 +55,8 @@ class Tensor:
         hold = fading * rates[0] ** 2 / 4 * self.weights
         step += rates[0] * self.decay * self.weights + hold
         size = (by_row**2 @ rows + by_top**2 @ tops) / n * (by_column**2 @ columns) / columns.sum()
-        length = -fading * min(1, 0.05 / np.sqrt(size))
+        most = 0.15 if n == 1 else 0.05
+        length = -fading * min(1, most / np.sqrt(size))
 
         slope = np.vdot(g, self.trail)
         slopes = [np.vdot(others @ g, self.trail), *np.diag(self.basis @ g @ self.lead.T)]
@@ -63,9 +64,9 @@ class Tensor:
         self.spreads += max(1 / 1000, 3 / (t + 2)) * (slopes**2 - self.spreads)
         votes, speed = -slopes / np.sqrt(self.spreads + 1e-300), 1 / min(t, 100)
         self.log_rates += speed * (votes[:-1] - abs(votes[:-1]) * self.log_rates / 10)
-        largest = np.array([0.05] + [0.05 * n**0.5] * len(projections))
+        largest = np.array([most] + [most * n**0.5] * len(projections))
         self.log_rates = np.fmin(self.log_rates, np.log(largest / shared_rate))
-        self.decay = np.clip(self.decay * np.exp(votes[-1] / 100), 1e-5, 0.05)
+        self.decay = np.clip(self.decay * np.exp(votes[-1] / 100), 1e-5, most)
         self.growth = max(1, self.growth * np.exp((-votes[-1] - 0.2) / 100))
         lost = max(1 / 1000, (1 - fading) * 3 / (t + 2))
         self.trail += length * (step + hold) * (g != 0) - lost * self.trail
@@ -78,7 +79,7 @@ def train(matrices, gradients, delay=0):
     """The weights after each list of gradients. A matrix of one row is a vector."""
     tensors = [Tensor(x) for x in matrices]
     rate, typical, spread = min(0.05, sum(x.size for x in matrices) ** -0.5), np.inf, 0.0
-    recent = 0.0
+    first, recent = rate, 0.0
     for t, grads in enumerate(gradients, 1):
         grads, share = [np.array(g, float) for g in grads], max(1 / 1000, 3 / (t + 2))
         energy = sum(np.sum(g**2) for g in grads)
@@ -92,5 +93,8 @@ def train(matrices, gradients, delay=0):
                 tensor.renew()
             slope += tensor.step(g * np.sqrt(tamed / energy / typical), t, rate, fading, delay)
         spread += share * (slope**2 - spread)
-        rate = min(0.05, rate * np.exp(-slope / np.sqrt(spread + 1e-300) / min(t, 100)))
+        vote = -slope / np.sqrt(spread + 1e-300)
+        rate = min(
+            0.05, rate * np.exp((vote + abs(vote) * np.log(first / rate) / 10) / min(t, 100))
+        )
     return [tensor.weights for tensor in tensors]

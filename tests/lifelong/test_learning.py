@@ -145,14 +145,7 @@ def test_a_million_steps():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "work",
-    [
-        "unscaled",
-        "pretrained",
-        pytest.param("steady", marks=pytest.mark.xfail(reason="11% behind, as the manual says")),
-    ],
-)
+@pytest.mark.parametrize("work", ["unscaled", "pretrained", "steady"])
 def test_it_is_within_a_twentieth_of_tuned_adamw(work):
     """Over eight networks, since one so small can land 20% either way."""
     (x, y), starts = regression(3000), jax.vmap(NETWORK.init)(jax.random.split(KEY, 8))

@@ -1,5 +1,7 @@
 """Checks that need two CPU devices, which JAX fixes at start-up. test_sharding.py runs them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jax.sharding import AxisType
 
 import cbopt
 from tests.contract import assert_close, random_like, stepper, train
-from tests.optimizers.cases import each_optimizer, each_route, layer
+from tests.optimizers.cases import ALL, each_optimizer, each_route, layer
 from tests.plasticity.networks import KEY, eager, mlp
 
 SPECS = {"kernel": jax.P(None, "x"), "bias": jax.P("x")}
@@ -106,19 +108,38 @@ def test_gradients_summed_over_devices(make):
         assert_close(jax.jit(mapped)(params, per_device), expected)
 
 
-@each_optimizer
-def test_shards_as_parameters_inside_shard_map(make):
-    tx, params = make(0.01), layer()
+MEASURING = {name: ALL[name] for name in ("lamb", "adafactor", "muon", "lbfgs", "lifelong")}
+MEASURING["adamw, clipped"] = lambda rate: cbopt.adamw(rate, clip=optax.clip_by_global_norm(1.0))
+MEASURING["lamb in a method"] = lambda rate: cbopt.l2_init(cbopt.lamb(rate), strength=0.1)
 
-    def two_steps(params):
-        body = lambda carry, _: (cbopt.step(tx, *carry, params), None)  # noqa: E731
-        first = cbopt.step(tx, params, tx.init(params), params)
-        return jax.lax.scan(body, first, length=1)[0][0]
 
-    expected = jax.jit(two_steps)(jax.tree.map(lambda x: x[..., :3], params))
+def two_steps(tx, params, state):
+    first = cbopt.step(tx, params, state, params)
+    return jax.lax.scan(lambda run, _: (cbopt.step(tx, *run, params), None), first, length=1)[0][0]
+
+
+@pytest.mark.parametrize("name", sorted(ALL.keys() - MEASURING.keys()))
+def test_entrywise_rules_take_blocks_inside_shard_map(name):
+    tx, params = ALL[name](0.01), layer()
+    run = lambda params: two_steps(tx, params, tx.init(params))  # noqa: E731
     with mesh():
-        actual = jax.jit(jax.shard_map(two_steps, in_specs=(SPECS,), out_specs=SPECS))(params)
-    assert_close(jax.tree.map(lambda x: np.asarray(x)[..., :3], actual), expected)
+        actual = jax.jit(jax.shard_map(run, in_specs=(SPECS,), out_specs=SPECS))(params)
+    assert_close(jax.device_get(actual), jax.jit(run)(params))
+
+
+@pytest.mark.parametrize("make", MEASURING.values(), ids=MEASURING)
+def test_rules_with_norms_refuse_blocks_and_take_a_model_on_each_device(make):
+    tx, params = make(0.01), layer()
+    run = lambda params: two_steps(tx, params, tx.init(params))  # noqa: E731
+    with mesh(), pytest.raises(ValueError, match=r"shard_map has split .* along \['x'\]"):
+        jax.eval_shape(jax.shard_map(run, in_specs=(SPECS,), out_specs=SPECS), params)
+
+    models = random_like(jax.tree.map(lambda x: jnp.stack([x, x]), params))
+    each, states = jax.vmap(functools.partial(two_steps, tx)), jax.vmap(tx.init)(models)
+    with mesh():
+        mapped = jax.shard_map(each, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        actual = jax.jit(mapped)(models, states)
+    assert_close(jax.device_get(actual), jax.jit(each)(models, states))
 
 
 def test_muon_leaves_equal_matrices_each_its_own_sharding():
@@ -126,10 +147,7 @@ def test_muon_leaves_equal_matrices_each_its_own_sharding():
     first = lambda params: cbopt.step(tx, params, tx.init(params), params)[0]  # noqa: E731
     with mesh():
         new = jax.jit(first)(jax.device_put([jnp.ones((8, 8))] * 2, specs))
-        mapped = jax.shard_map(first, in_specs=(specs,), out_specs=specs)
-        split, whole = jax.jit(mapped)([jnp.ones((16, 8)), jnp.ones((8, 8))])
     assert [x.is_fully_replicated for x in new] == [False, True]
-    assert_close(np.asarray(split)[:8], np.asarray(whole))
 
 
 def test_resets_leave_equal_layers_each_its_own_sharding():

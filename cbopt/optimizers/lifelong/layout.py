@@ -125,6 +125,8 @@ def step_tensor(
     old: Tensor,
 ) -> tuple[jax.Array, Tensor, jax.Array]:
     """`rule.step` for each copy. It gives the update if `additive`, and else the new parameter."""
+    if layout.length(layout.inputs) == 1:
+        c = c._replace(largest=c.largest * c.vector_room)
 
     def portable(now: jax.Array, param: jax.Array, grad: jax.Array, old: Tensor) -> PyTree:
         turned = jnp.transpose if layout.has_outputs_first else jnp.asarray
@@ -136,7 +138,7 @@ def step_tensor(
     def each_copy(now: jax.Array, param: jax.Array, grad: jax.Array, old: Tensor) -> PyTree:
         one = portable
         if has_kernel:
-            one = kernels.lifelong_step(portable, c[1:], layout.has_outputs_first, additive)
+            one = kernels.lifelong_step(portable, c[1:-1], layout.has_outputs_first, additive)
         by_input, by_output = (layout.flat(x, -1) for x in old[1:3])
         flat = Tensor(layout.flat(old.trail), by_input, by_output, old.learnt)
         over = jax.vmap(one, (None, 0, 0, 0)) if layout.stack else one

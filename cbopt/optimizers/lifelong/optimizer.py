@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from cbopt import kernels
-from cbopt._core import stepping, trees, validation
+from cbopt._core import meshes, stepping, trees, validation
 from cbopt._core.leaves import Adjustment, Leaf, Scalar, working_dtype
 from cbopt._core.matrices import Matrix, check_matrices
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
@@ -157,6 +157,7 @@ def with_constants(
             )
         found = layouts(params, matrices)
         tensors = _by_path(state, found)
+        meshes.refuse_blocks("lifelong", params, state.count)
         count, leaves = optax.safe_increment(state.count), {}
         for path, (param, grad) in trees.pair(grads, params).items():
             dither = Dither.of(count, path) if is_stochastic and is_narrow(param) else None
@@ -240,6 +241,7 @@ def _finish(
 ) -> Shared:
     """All tensors vote together on the shared rate, which never moves against the user's factor."""
     vote, spread = rule.vote(c, jnp.maximum(old.age, 1), slope, old.spread)
+    vote -= rule.leak(c, vote, old.log_rate - first)
     change = jnp.minimum(factor, 1) * speed(c, old.age.astype(vote.dtype)) * vote
     lowest = jnp.where(factor > 1, old.own_log_rate, first - math.log(c.long))
     highest = jnp.where(factor < 1, old.own_log_rate, math.log(c.largest))
@@ -255,7 +257,7 @@ def _step_leaf(
     dtype = old.trail.dtype
     operands = now, leaf.param, leaf.adjustment.of(leaf.param, leaf.grad)
     is_direct = not additive and leaf.param.dtype == dtype
-    has_kernel = dtype == jnp.float32 and kernels.cpu_kernels()
+    has_kernel = dtype == jnp.float32 and kernels.has_kernels()
     result, new, slope = step_tensor(
         c, layout, not is_direct, has_kernel, *(x.astype(dtype) for x in operands), old
     )

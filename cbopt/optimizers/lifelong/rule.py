@@ -37,6 +37,8 @@ class Constants(NamedTuple):
         least_scale: a tensor that starts at zero needs some scale.
         push: a tensor's scale grows while the votes for larger weights average more than this.
             Noise and memorising stay below it, and an optimum that is far away does not.
+        vector_room: `largest` is this many times larger for a vector. A unit feels the steps of
+            all its inputs' weights together, and a bias that is held as tightly lags behind them.
     """
 
     rank: int = 8
@@ -48,6 +50,7 @@ class Constants(NamedTuple):
     hold: float = 0.25
     least_scale: float = 0.1
     push: float = 0.2
+    vector_room: float = 3.0
 
 
 class Now(NamedTuple):
@@ -126,6 +129,11 @@ def vote(
     return -slope / sqrt(spread + TINY), spread
 
 
+def leak(c: Constants, votes: jax.Array, excess: jax.Array) -> jax.Array:
+    """Pulls a log rate back by its `excess`. Votes are short-sighted, and would let it fall."""
+    return jnp.abs(votes) * excess * c.short / c.long
+
+
 def step(
     c: Constants, now: Now, weights: jax.Array, grad: jax.Array, old: Tensor
 ) -> tuple[jax.Array, Tensor, jax.Array]:
@@ -176,8 +184,7 @@ def step(
     slopes = rest_slope[None], (top * lead).sum(1), -(grad * weights).sum()[None]
     lead = now.lead_kept * lead + length * top_step * by_output
     votes, spreads = vote(c, age, jnp.concatenate(slopes), own.spreads)
-    leaks = jnp.abs(votes[:-1]) * own.log_rates * c.short / c.long  # towards the shared rate
-    log_rates = own.log_rates + now.speed * (votes[:-1] - leaks)
+    log_rates = own.log_rates + now.speed * (votes[:-1] - leak(c, votes[:-1], own.log_rates))
     # A step along one direction is spread over all inputs.
     largest = jnp.full_like(rates, c.largest * inputs**0.5).at[0].set(c.largest)
     log_rates = jnp.minimum(log_rates, jnp.log(largest) - now.log_rate)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from cbopt._core import rounding, trees
 from cbopt._core.leaves import Scalar
+from cbopt._core.meshes import vary_like
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.storage import scaled, widen
 from cbopt._core.validation import FRACTION, NONNEGATIVE, check, check_choice, real
@@ -20,7 +21,6 @@ from cbopt.plasticity.method import Method
 from cbopt.plasticity.need.evidence import Evidence, after_reading, no_evidence
 from cbopt.plasticity.need.findings import Protection
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.shards import vary_like
 from cbopt.plasticity.step import Step, Tensors
 
 _CORRELATION = 0.2  # that is assumed of the gradients along a row or a column

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from cbopt._core import trees
 from cbopt._core.leaves import Adjustment
+from cbopt._core.meshes import vary_like
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.storage import scaled, widen
 from cbopt._core.validation import FRACTION, INT32_MAX, NONNEGATIVE, check, real
@@ -23,7 +24,6 @@ from cbopt.plasticity.need.findings import Collapse, Protection
 from cbopt.plasticity.need.outputs import output_paths
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.receipts import Receipt
-from cbopt.plasticity.shards import vary_like
 from cbopt.plasticity.step import Step, Tensors
 from cbopt.plasticity.writers import Sleeper
 from cbopt.units.declare import Units

@@ -10,11 +10,11 @@ import numpy as np
 import optax
 
 from cbopt._core import trees
+from cbopt._core.meshes import vary_like
 from cbopt._core.paths import PyTree, leaves_by_path, replace_leaves
 from cbopt._core.storage import scaled, widen
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.shards import vary_like
 from cbopt.plasticity.step import Step, Tensors
 
 _DISCOUNTS = (1 - 10.0 ** -np.arange(1, 7)).astype(np.float32)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from cbopt._core.meshes import vary_like
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.validation import INT32_MAX, check_choice, check_count
 from cbopt.plasticity import stacking
@@ -28,7 +29,7 @@ from cbopt.plasticity.reset import fresh, noise
 from cbopt.plasticity.reset.frozen import check_trained
 from cbopt.plasticity.reset.slices import UnitEdit
 from cbopt.plasticity.reset.units import Chosen, unit_resets
-from cbopt.plasticity.shards import find_shards, put, vary_like
+from cbopt.plasticity.shards import find_shards, put
 from cbopt.plasticity.spans import unit_sums
 from cbopt.plasticity.step import Step, Tensors
 from cbopt.units.binding import bind, trained

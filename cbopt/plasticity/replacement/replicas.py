@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from cbopt.plasticity.shards import varying_axes
+from cbopt._core.meshes import varying_axes
 from cbopt.plasticity.step import Step
 from cbopt.units.program import jaxprs
 from cbopt.units.stats import ActivationStats
