@@ -12,7 +12,7 @@ from cbopt.units.finding.flow import Flow, Route, View, common_route, downstream
 from cbopt.units.finding.merging import elementwise, merge, unpooled
 from cbopt.units.finding.wiring import Reading, Use, Wiring
 from cbopt.units.program import grids, jaxprs
-from cbopt.units.program.contractions import Contraction, contraction, is_scaling, ragged
+from cbopt.units.program.contractions import Contraction, contraction, is_dense, is_scaling, ragged
 from cbopt.units.program.grids import Grid
 
 
@@ -49,6 +49,14 @@ def product(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
         wiring.feeding |= downstream(flows).learners
         return opaque(wiring, eqn, flows)
     return [_data_product(wiring, eqn, flows)]
+
+
+def scaled_product(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:
+    """A product of quantised blocks. Its further operands are their scales."""
+    if not is_dense(eqn):
+        return opaque(wiring, eqn, flows)
+    opaque(wiring, eqn, flows[2:])
+    return product(wiring, eqn, flows[:2])
 
 
 def ragged_product(wiring: Wiring, eqn: JaxprEqn, flows: list[Flow]) -> list[Flow]:

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from cbopt.units.finding import weights
 from cbopt.units.finding.flow import Average, Flow, Route, View, downstream, union
-from cbopt.units.finding.layers import opaque, product, ragged_product
+from cbopt.units.finding.layers import opaque, product, ragged_product, scaled_product
 from cbopt.units.finding.merging import elementwise, merge, unpooled
 from cbopt.units.finding.wiring import Wiring
 from cbopt.units.program import grids, jaxprs, lookups
@@ -167,6 +167,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(lookups.SCATTERS, scatter),
     "conv_general_dilated": product,
     "dot_general": product,
+    "dot_general_ext": scaled_product,
     "optimization_barrier": _barrier,
     "ragged_dot_general": ragged_product,
 }

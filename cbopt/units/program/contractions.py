@@ -9,7 +9,7 @@ from cbopt.units.program import grids
 from cbopt.units.program.grids import Grid
 from cbopt.units.program.jaxprs import shape
 
-CONTRACTIONS = frozenset({"conv_general_dilated", "dot_general"})
+CONTRACTIONS = frozenset({"conv_general_dilated", "dot_general", "dot_general_ext"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +80,8 @@ class Contraction:
 
 def contraction(eqn: JaxprEqn, position: int) -> Contraction | None:
     """One of the `CONTRACTIONS`, with the operand at `position` as the weight, if it can be."""
+    if not is_dense(eqn):
+        return None
     weight, data = shape(eqn.invars[position]), shape(eqn.invars[1 - position])
     ndim = len(shape(eqn.outvars[0]))
     numbers = eqn.params["dimension_numbers"]
@@ -101,10 +103,16 @@ def contraction(eqn: JaxprEqn, position: int) -> Contraction | None:
     return Contraction(weight, data, ndim, tuple(summed[position]), data_axes, result_axes)
 
 
+def is_dense(eqn: JaxprEqn) -> bool:
+    """False for a quantised product whose weights are compressed, or whose zero is not zero."""
+    scalings = [scaling for _, scaling in eqn.params.get("block_scaling_config", ())]
+    return not eqn.params.get("sparsity_config") and all(x.zero_point is None for x in scalings)
+
+
 def is_scaling(eqn: JaxprEqn, position: int) -> bool:
     """Whether a product only multiplies by that operand entry by entry, as `"btd,d->btd"` does."""
     axes = contraction(eqn, position)
-    if axes is None or axes.summed:
+    if axes is None or axes.summed or len(eqn.invars) > 2:
         return False
     return all(axes.weight_shape[axis] == 1 for axis in axes.free)
 

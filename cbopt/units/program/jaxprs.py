@@ -1,7 +1,8 @@
 """What JAX's primitives are called and how they hold their bodies, in each supported version."""
 
+import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -20,15 +21,17 @@ def _names(text: str) -> frozenset[str]:
 # These change at most the precision, the placement or the label of a value.
 COPIES = _names("""
     convert_element_type copy device_put layout_constraint mesh_cast name pvary reduce_precision
-    reshard sharding_constraint stop_gradient
+    relayout reshard sharding_constraint stage stop_gradient
 """)
 
 # Each entry of the result depends on the same entry of each operand, and on nothing else.
 ELEMENTWISE = COPIES | _names("""
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp complex conj cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor fma ge gt imag
-    integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not
-    one_minus_square or pow real rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp complex conj cos cosh cospi digamma div eq eq_to erf
+    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag
+    integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul ne neg
+    nextafter not one_minus_square or polygamma polynomial pow real regularized_incomplete_beta rem
+    round rsqrt select_n sign sin sinh sinpi sqrt square sub tan tanh tanpi xor zeta
 """)
 
 REDUCTIONS = _names("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum")
@@ -57,7 +60,8 @@ def name(eqn: JaxprEqn) -> str:
     """The name of the operation, the same whichever of JAX's implementations of it is on."""
     if eqn.primitive.name != _HIGH_LEVEL:
         return eqn.primitive.name
-    return _name_of(type(_operation(eqn)))
+    kind: type = type(_operation(eqn))
+    return _name_of(kind)
 
 
 def _operation(eqn: JaxprEqn) -> Any:
@@ -70,7 +74,7 @@ def _name_of(kind: type) -> str:
     with_jvp, with_vjp = jax.custom_jvp(lambda x: -x), jax.custom_vjp(lambda x: -x)
     with_jvp.defjvp(lambda xs, slopes: (-xs[0], -slopes[0]))
     with_vjp.defvjp(lambda x: (-x, None), lambda _, slope: (-slope,))
-    examples = {
+    examples: dict[str, Any] = {
         "name": lambda x: checkpoint_name(x, ""),
         "custom_jvp_call": with_jvp,
         "custom_vjp_call": with_vjp,
@@ -102,6 +106,19 @@ def body(eqn: JaxprEqn) -> Body:
         with eqn.ctx.manager:
             return unpack(jax.make_jaxpr(expand)(*(var.aval for var in eqn.invars)))
     return unpack(eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"])
+
+
+@contextlib.contextmanager
+def plain_scans() -> Iterator[None]:
+    """Turns `jax_scan3` off. With it a scan hides its carry in references, which have no rules."""
+    if not jax.config.values.get("jax_scan3"):
+        yield
+        return
+    jax.config.update("jax_scan3", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_scan3", True)
 
 
 def scan_operands(eqn: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:

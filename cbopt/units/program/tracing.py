@@ -93,7 +93,8 @@ def trace(
         return result
 
     inputs = [slots[i] for i in traced]
-    jaxpr = jax.make_jaxpr(flat_fn)(*(slot.value for slot in inputs))
+    with jaxprs.plain_scans():
+        jaxpr = jax.make_jaxpr(flat_fn)(*(slot.value for slot in inputs))
     return Program(jaxprs.unpack(jaxpr), inputs, returned, finish)
 
 
