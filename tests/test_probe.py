@@ -148,6 +148,21 @@ def test_masked_logits_do_not_count():
     assert health.refit["unfitted"] < 0.95 and health.verdict.startswith("No clear sign")
 
 
+@pytest.mark.slow
+def test_masks_do_not_make_the_direct_test_easier():
+    """Least squares on 24 fixed features fits 24/128 of 128 random targets."""
+    rng = np.random.default_rng(1)
+    x, params = rng.normal(size=(1024, 24)).astype("f4"), {"w": np.zeros((24, 16), "f4")}
+
+    @jax.jit
+    def fitted(allowed):
+        policy = lambda p, x, allowed: jnp.where(allowed, x @ p["w"], -1e9)  # noqa: E731
+        return 1 - cbopt.probe(policy, params, x, allowed, fresh=params).refit["unfitted"]
+
+    for share in (1.0, 0.4):
+        assert fitted(rng.random((1024, 16)) < share) == pytest.approx(24 / 128, abs=0.03)
+
+
 @pytest.mark.parametrize(
     ("start", "end", "is_losing"), [(0.01, 1, False), (0, 9, True), (1, 9, True)]
 )

@@ -42,21 +42,22 @@ def examples(args: Args, part: slice) -> Args:
     return _each(lambda x: replicated(x)[part], args)
 
 
+def piece(args: Args, index: jax.Array, size: int) -> Args:
+    return _each(lambda x: jax.lax.dynamic_slice_in_dim(replicated(x), index * size, size), args)
+
+
 def in_pieces(add_up: Callable[[Args], PyTree], args: Args, size: int | None) -> PyTree:
     """The sum of `add_up` over pieces of at most `size` examples."""
     total = length(args)
     if size is None or total <= size:
         return add_up(args)
 
-    def piece(index: jax.Array) -> Args:
-        return _each(
-            lambda x: jax.lax.dynamic_slice_in_dim(replicated(x), index * size, size), args
-        )
-
     rest = total % size or size  # The first piece starts the sums.
     start = add_up(examples(args, slice(total - rest, total)))
     pieces = (total - rest) // size
-    return jax.lax.fori_loop(0, pieces, lambda i, x: optax.tree.add(x, add_up(piece(i))), start)
+    return jax.lax.fori_loop(
+        0, pieces, lambda i, x: optax.tree.add(x, add_up(piece(args, i, size))), start
+    )
 
 
 def _each(change: Callable[[Any], Any], args: Args) -> Args:

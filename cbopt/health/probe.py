@@ -41,6 +41,7 @@ def probe(
             how weights and ranks have changed.
         fresh: a new initialisation. This asks for the direct test: both networks learn to add the
             same random numbers to their outputs, for 500 steps on the first 128 examples.
+            Masked logits do not count, and those of up to 896 later examples take their places.
         optimizer: for that test. The default is `optax.adam(1e-3)`.
         threshold: a unit is dormant if its mean |activation| is at most this share of its layer's.
         batch_size: more examples than this are run in pieces, if the model treats the entries of
@@ -81,10 +82,12 @@ def probe(
                         measures[new] = jnp.where(is_same, 1, measures[old] / then[name][old])
         fits = {}
         if fresh is not None:
-            few = args if batch_size is None else batches.examples(args, slice(refit.EXAMPLES))
+            is_divisible = batch_size is not None and batches.length(args) > refit.EXAMPLES
             tx = optimizer or optax.adam(1e-3)
             models = {"unfitted": params, "unfitted_fresh": fresh}.items()
-            fits = {name: refit.unfitted(fn, model, few, tx) for name, model in models}
+            fits = {
+                name: refit.unfitted(fn, model, args, tx, is_divisible) for name, model in models
+            }
         weights = leaves_by_path(params)
         rows = tuple(_row(name, layer, weights) for name, layer in layers.items())
         return Health(now, outputs, fits, _of_inputs(args), rows)
