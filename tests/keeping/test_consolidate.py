@@ -32,9 +32,12 @@ def by_hand(kind, rate, strength, decay):
     anchor, importance, running = dict(w), dict.fromkeys(w, 0.0), dict.fromkeys(w, 0.0)
     for t in range(9):
         unit = np.abs(np.concatenate([g[t].ravel() for g in GRADS.values()])).mean()
+        count = np.concatenate([np.ravel(x) ** 0.5 for x in map(abs, running.values())]).mean() ** 2
         for p in w:
             if t in (3, 6):
                 own = running[p]
+                if kind == "fisher":
+                    own = own + (own.mean() - own) / count**2
                 if kind == "path":
                     own = np.maximum(own, 0) / ((w[p] - anchor[p]) ** 2 + size(w[p]) ** 2)
                 importance[p] = decay * importance[p] + own / own.mean()
@@ -225,3 +228,15 @@ def test_the_summary_counts_tasks_and_steps():
     assert cbopt.diagnostics.summary(state=state) == {
         f"consolidate/{name}": value for name, value in expected.items()
     }
+
+
+@pytest.mark.parametrize(("steps", "batch"), few([(200, 512), (1, 512), (200, 8)], 2))
+def test_primed_on_the_old_data_it_finds_the_fisher_information(steps, batch):
+    rng = np.random.default_rng(0)
+    x, w = rng.normal(size=(512, 40)) * (np.arange(40) > 0), rng.normal(size=40).astype("f4")
+    by_example = x * rng.normal(size=(512, 1))  # the gradients of a linear model's squared errors
+    grads = [by_example[rng.permutation(512)[:batch]].mean(0) for _ in range(steps + 1)]
+    tasks = np.int32(np.arange(steps + 1) == steps)
+    _, state = train(cbopt.consolidate(optax.sgd(0.0)), np.float32(grads), tasks, params=w)
+    exact = np.mean(by_example**2, 0)
+    np.testing.assert_allclose(state.importance, exact / exact.mean(), rtol=0.4)

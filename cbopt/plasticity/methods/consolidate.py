@@ -27,6 +27,7 @@ _CORRELATION = 0.2  # that is assumed of the gradients along a row or a column
 # The slope that ends a task, in times its usual size; and a leap that needs less agreement.
 _CHANGE, _LEAP, _SOME_AGREEMENT = 2.0, 5.0, 0.3
 _SHORTEST_TASK = 50  # steps, so that one change ends one task
+_SAME = 0.999  # the cosine above which a gradient's sizes only repeat those seen so far
 
 
 class ConsolidateState(NamedTuple):
@@ -39,7 +40,7 @@ class ConsolidateState(NamedTuple):
         count: the steps so far.
         age: those in this task.
         task: the latest `task=`.
-        is_told: whether there has been one.
+        is_told: 1 if there has been one, and otherwise 0.
         ended: the tasks that have ended.
         firmness: the strength, less what has faded.
         evidence: that of a change in the data.
@@ -92,7 +93,9 @@ def consolidate(
         strength: more keeps more, and learns less. It may be traced.
         importance: `"fisher"` is online EWC's measure, Σ g², from the batches' gradients.
             `"path"` is SI's, Σ −g·u over the squared distance travelled, plus the tensor's mean
-            square. In both, each step's gradient is first scaled to one size.
+            square. In both, each step's gradient is first scaled to one size. One gradient says
+            little of a single weight, and the same one again says no more. So after n different
+            ones, a share 1/n² of Σ g² is spread evenly over the tensor's weights that had any.
         decay: the share of the importance that outlasts each further task. It may be traced.
         mask: the parameters to act on, as for weight decay. The default is all.
 
@@ -131,7 +134,7 @@ class _Consolidate(Method):
         weights = trees.selected(self.mask, params)
         anchor = trees.mirror(params, {path: jnp.copy(x) for path, x in weights.items()})
         sums = [jax.tree.map(lambda x: jnp.zeros_like(widen(x)), anchor) for _ in range(2)]
-        counts = [jnp.zeros((), dtype) for dtype in ("i4", "i4", "i4", "bool", "i4", "f4")]
+        counts = [jnp.zeros((), dtype) for dtype in ("i4", "i4", "i4", "i4", "i4", "f4")]
         records = vary_like([*counts, no_evidence()], params)
         return ConsolidateState._make([anchor, *sums, *records, None])
 
@@ -140,15 +143,15 @@ class _Consolidate(Method):
         if (task := step.extra.get("task")) is None:
             products = [g * jnp.asarray(step.old[path], g.dtype) for path, g in grads.items()]
             evidence = after_reading(state.evidence, _total(products), _total(map(abs, products)))
-            ends = _has_changed(evidence) & (state.age >= _SHORTEST_TASK) & ~state.is_told
+            ends = _has_changed(evidence) & (state.age >= _SHORTEST_TASK) & (state.is_told == 0)
             state = state._replace(evidence=evidence)
         else:
-            task, is_told = vary_like((_as_task(task), jnp.ones((), bool)), state.task)
+            task, is_told = vary_like((_as_task(task), jnp.ones_like(state.is_told)), state.task)
             ends = (task != state.task) & (state.age > 0)
             state = state._replace(task=task, is_told=is_told)
         state = step.when(ends, functools.partial(self._end_task, step), state)
         if not self.is_path:
-            state = _added(state, {path: g**2 for path, g in _of_one_size(grads).items()})
+            state = _added(state, _news(_of_one_size(grads), leaves_by_path(state.running)))
         count, age = map(optax.safe_increment, (state.count, state.age))
         earlier = (count - age).astype(jnp.float32) / age.astype(jnp.float32)
         firmness = self.strength * jnp.where(state.is_told, 1, jnp.minimum(earlier, 1))
@@ -181,6 +184,7 @@ class _Consolidate(Method):
         for path, weight in weights.items() if self.is_path else ():
             distance = widen(weight) - widen(anchors[path])
             own[path] = _over(jnp.maximum(own[path], 0), distance**2 + _size(widen(weight)) ** 2)
+        own = own if self.is_path else own | _evened({p: own[p] for p in own.keys() - step.frozen})
         importance = {
             path: scaled(self.decay, x) + _over(own[path], own[path].mean())
             for path, x in leaves_by_path(state.importance).items()
@@ -254,6 +258,23 @@ def _of_one_size(grads: Tensors) -> Tensors:
     """So that no wild batch decides what is important. One that is not finite does not count."""
     size = _total(map(abs, grads.values())) / max(1.0, sum(g.size for g in grads.values()))
     return {path: _over(g, size.astype(g.dtype)) for path, g in grads.items()}
+
+
+def _news(grads: Tensors, sums: Tensors) -> Tensors:
+    """The squares, or zeros if the sums already have their pattern, as when a batch is repeated."""
+    squares = {path: g**2 for path, g in grads.items()}
+    held = {path: jax.lax.stop_gradient(sums[path]) for path in grads}
+    overlap = _total(abs(g) * jnp.sqrt(held[path]) for path, g in grads.items())
+    is_repeat = overlap**2 > _SAME**2 * _total(squares.values()) * _total(held.values())
+    return {path: jnp.where(is_repeat, 0, x) for path, x in squares.items()}
+
+
+def _evened(sums: Tensors) -> Tensors:
+    """Each gradient has a mean size of 1, so the sums' mean root is about √n after n of them."""
+    roots = _total(jnp.sqrt(jax.lax.stop_gradient(sums[path])) for path in sorted(sums))
+    share = jnp.maximum(roots / max(1.0, sum(x.size for x in sums.values())), 1) ** -4
+    means = {path: _over(x.sum(), (x > 0).sum(dtype=x.dtype)) for path, x in sums.items()}
+    return {path: x + scaled(share, (x > 0) * means[path] - x) for path, x in sums.items()}
 
 
 def _added(state: ConsolidateState, terms: Tensors) -> ConsolidateState:
