@@ -125,3 +125,14 @@ def test_tree_map_params_gives_shardings_for_the_state(name):
     )
     assert optax.tree.get(mapped, "mu") == optax.tree.get(mapped, "nu") == specs
     assert jax.tree.structure(jax.tree.broadcast(mapped, state)) == jax.tree.structure(state)
+
+
+@every_method
+def test_the_state_keeps_its_types_when_sam_blends_it(name):
+    """`optax.contrib.sam` takes c·a + (1 − c)·b of two states, so none may hold a bool."""
+    tx = optax.contrib.sam(METHODS[name](optax.adam(0.01), UNITS), optax.sgd(0.01))
+    state = jax.eval_shape(tx.init, PARAMS)
+    blended = jax.eval_shape(
+        lambda c, state: jax.tree.map(lambda x: c * x + (1 - c) * x, state), jnp.array(True), state
+    )
+    chex.assert_trees_all_equal_dtypes(blended, state)

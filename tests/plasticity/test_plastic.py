@@ -295,3 +295,14 @@ def test_plastic_keeps_fitting_random_labels(tmp_path):
         for method in (None, lambda inner, units, key: cbopt.plastic(inner, units, key=key))
     )
     assert plain < 30 and cured > 50
+
+
+@pytest.mark.slow
+def test_inside_sam_it_takes_every_second_gradient():
+    units, (grads, params, _) = collapsed()
+    tx = cbopt.plastic(optax.sgd(0.01), units, key=KEY)
+    twice = jax.tree.map(lambda x: x.repeat(2, 0), grads)
+    found, said = trajectory(optax.contrib.sam(tx, optax.sgd(0.1)), twice, params, params, "update")
+    expected, _ = trajectory(tx, grads, params, params)
+    chex.assert_trees_all_close(jax.tree.map(lambda x: x[1::2], found), expected, atol=1e-4)
+    assert said["plastic/replacements"][-1] > 0

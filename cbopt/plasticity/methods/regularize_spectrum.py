@@ -29,7 +29,7 @@ class RegularizeSpectrumState(NamedTuple):
     Attributes:
         left: for each matrix, the estimate of its first singular vector over the outputs.
         right: likewise over the inputs.
-        is_scale: for each other tensor, whether it is a norm's scale.
+        is_scale: for each other tensor, 1 if it is a norm's scale, and otherwise 0.
         inner_state: the inner optimizer's state.
     """
 
@@ -163,7 +163,7 @@ class _Spectrum(Method):
 def _is_scale(shown: Shown, weight: jax.Array) -> jax.Array:
     """A scale that is near zero is added to 1, or is meant to start small: it must not go to 1."""
     least = {"scale": 0.1, None: 0.5}.get(shown.vector, jnp.inf)
-    return jnp.mean(widen(weight)) > least
+    return (jnp.mean(widen(weight)) > least).astype(jnp.int32)
 
 
 def _stacks(state: RegularizeSpectrumState) -> dict[str, dict[int, int]]:

@@ -37,7 +37,7 @@ class ResetLayersState(NamedTuple):
     Attributes:
         count: steps so far.
         phase: steps since the last periodic reset.
-        has_reset: whether the latest step was a reset.
+        has_reset: 1 if the latest step was a reset, and otherwise 0.
         seed: the random stream, as two uint32 words.
         fresh: by path, a tensor's initial mean and deviation, or its copy in the fresh model.
         inner_state: the inner optimizer's state.
@@ -138,7 +138,7 @@ class _ResetLayers(Method):
                 fresh_weights.state_key(path): fresh_weights.copy_of(copies, path, weight)
                 for path, weight in weights.items()
             }
-        count, phase, has_reset = (jnp.zeros((), dtype) for dtype in (jnp.int32, jnp.int32, bool))
+        count, phase, has_reset = (jnp.zeros((), jnp.int32) for _ in range(3))
         return ResetLayersState(
             count, phase, has_reset, noise.seed_for(self.key, params), sources, None
         )
@@ -163,7 +163,8 @@ class _ResetLayers(Method):
             blended, when=due, afresh=True, moments=self.moments, keep=keep, then=noise.reseeded
         )
         count = optax.safe_increment(state.count)
-        return edit, state._replace(count=count, phase=phase, has_reset=jnp.asarray(due))
+        has_reset = jnp.asarray(due, state.has_reset.dtype)
+        return edit, state._replace(count=count, phase=phase, has_reset=has_reset)
 
     def _blend(self, source: Any, seed: jax.Array, weight: jax.Array) -> jax.Array:
         weight = widen(weight)

@@ -47,7 +47,7 @@ class Actions(NamedTuple):
     """What `rewind` found and did. Pairs are for the output layer and for the hidden ones.
 
     Attributes:
-        active: whether it acted on its findings in the latest step.
+        active: 1 if it acted on its findings in the latest step, and otherwise 0.
         alarm_steps: the steps so far with an alarm.
         damping: the latest factor of the gradient.
         swing: the largest recent evidence with the other sign, fading.
@@ -81,7 +81,7 @@ class Actions(NamedTuple):
     @property
     def moves(self) -> jax.Array:
         """Whether weights go back in this step."""
-        return self.active & (self.pull.max() > 0)
+        return (self.active > 0) & (self.pull.max() > 0)
 
     @property
     def recent_pull(self) -> jax.Array:
@@ -189,7 +189,7 @@ class Rewind(Sleeper):
         copies = {path: jnp.copy(x) for path, x in trees.selected(self.mask, params).items()}
         count = jnp.zeros((), jnp.int32)
         actions = Actions(
-            active=self._is_active(count),
+            active=self._is_active(count).astype(jnp.int32),
             alarm_steps=jnp.zeros((), jnp.int32),
             **{n: jnp.full((), INT32_MAX, jnp.int32) for n in ("since_pull", "since_collapse")},
             **{name: jnp.ones((), jnp.float32) for name in ("damping", "growth")},
@@ -205,10 +205,10 @@ class Rewind(Sleeper):
         sums = (_slope(step, p, anchors[p]) for p in sorted(watched) if p in step.grads)
         evidence = after_reading(state.evidence, *sum(sums, jnp.zeros(2, jnp.float32)))
         active = vary_like(self._is_active(state.count), state.actions.active)
-        old = state.actions.without_echo(active & ~state.actions.active)
+        old = state.actions.without_echo(active & (state.actions.active == 0))
         is_alarm = evidence.strength > jnp.where(old.has_pulled, _ALARM_IF_ILL, _ALARM)
         actions = old._replace(
-            active=active,
+            active=active.astype(old.active.dtype),
             alarm_steps=jnp.where(is_alarm, optax.safe_increment(old.alarm_steps), old.alarm_steps),
             damping=jax.lax.rsqrt(jnp.where(is_alarm, evidence.score[0], 1)),
             swing=jnp.maximum(old.swing * (1 - 1 / _DOUBT_STEPS), -evidence.trend[0]),

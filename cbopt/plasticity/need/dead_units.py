@@ -98,7 +98,7 @@ class _Needed(Chooser):
         trains = (signals["step"] > 0).any(-1, keepdims=True) & bool(self.likeness(group))
         due = is_needed & is_harmless & trains
         signals = signals | {"silence": silence, "due": due.astype(jnp.float32)}
-        return record._replace(signals=signals), due & actions.active
+        return record._replace(signals=signals), due & (actions.active > 0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

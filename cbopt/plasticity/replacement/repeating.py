@@ -98,7 +98,7 @@ def _of_layers(params: PyTree, state: PyTree) -> Iterator[Repeat]:
     for _, node, stepped in states_in(state, ResetLayersState):
         for path, weight in leaves_by_path(params).items():
             if state_key(path) in node.fresh:
-                yield path, stepped & unboxed(node.has_reset), weight.ndim == 1
+                yield path, stepped & (unboxed(node.has_reset) > 0), weight.ndim == 1
 
 
 def _bare(path: str) -> str:
