@@ -49,4 +49,4 @@ def test_one_file_reads_the_call_stack_and_none_starts_a_thread():
     )
     files = Path(cbopt.__file__).parent.rglob("*.py")
     found = {file.name for file in files if impure.search(file.read_text())}
-    assert found - {"call_stack.py"} == {"callers.py"}
+    assert found == {"callers.py"}

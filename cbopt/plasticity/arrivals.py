@@ -1,14 +1,15 @@
 """Reads off a traced program whether the updates that hold edits arrive as they were sent.
 
 An update arrives where it is added to something, or leaves the program. What happens to the sum,
-such as a decay, a projection or a cast, happens to the weights and is the loop's own business.
+such as a decay, a projection or a cast, happens to the weights and is the loop's own business. A
+sum that is only measured, as in a trial step or a logged spread, is no new weight and never counts.
 Whatever may be harmless counts as an arrival, so a sound program is never refused.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
@@ -19,10 +20,6 @@ from cbopt.units.program import jaxprs
 MARK = "cbopt_edited"
 """The operation that marks an update. Its parameters are a `method` and a count of `runs` axes."""
 
-_PASSING = jaxprs.COPIES | {"broadcast_in_dim", "reshape", "squeeze", "select_n"}
-_BENDING = {"clamp", "max", "min", "sign", "tanh"}
-_MEASURING = jaxprs.REDUCTIONS | {"abs", "dot_general", "integer_pow", "square"}
-
 
 class Multiple(NamedTuple):
     """A label: the value is a marked update times a factor, or with no `mark` the factor itself.
@@ -32,48 +29,89 @@ class Multiple(NamedTuple):
 
     mark: JaxprEqn | None
     factor: float | None
+    has_arrived: bool = False
+
+
+_PASSING = jaxprs.COPIES | {"broadcast_in_dim", "reshape", "squeeze", "select_n"}
+_BENDING = {"clamp", "max", "min", "sign", "tanh"}
+_MEASURING = {"abs", "dot_general", "integer_pow", "square"}
+_FLAG = frozenset({Multiple(None, 1.0)})
 
 
 def spoilt(jaxpr: Any) -> Multiple | None:
     """An update that arrives in this program, but never whole."""
-    arrived: list[Labels] = []
+    outputs: list[Labels] = []
 
     def run(program: Any) -> None:
-        arrived.extend(flows.follow(program, [NONE] * len(program.invars), rule, _of_literal))
+        outputs.extend(flows.follow(program, [NONE] * len(program.invars), rule, _of_literal))
 
     def rule(eqn: JaxprEqn, operands: list[Labels]) -> Labels:
-        name, updates = eqn.primitive.name, _updates(flows.union(operands))
-        if name == MARK:
-            return frozenset({Multiple(eqn, 1.0)}) if eqn.params["method"] else NONE
+        name = eqn.primitive.name
         if name == "cond":
             return NONE
-        if eqn.outvars and getattr(eqn.outvars[0].aval, "dtype", None) == jnp.bool_:
-            return _of_literal(1)  # A flag lets an update through or skips it.
+        for body in jaxprs_in_params(eqn.params):  # The body of a loop is a program of its own.
+            run(jaxprs.unpack(body).jaxpr)
+        if name == MARK:
+            return frozenset({Multiple(eqn, 1.0)}) if eqn.params["method"] else NONE
+        if name in jaxprs.REDUCTIONS or not any(map(jaxprs.is_float, eqn.outvars)):
+            return NONE
+        if name == "convert_element_type" and not jaxprs.is_float(eqn.invars[0]):
+            return operands[0] or _FLAG  # A flag lets an update through or skips it.
+        if name == "select_n" and not all(operands[1:]):  # Then it is no known number.
+            return frozenset(x for x in flows.union(operands[1:]) if x.mark is not None)
         if name in _PASSING or (name == "integer_pow" and eqn.params["y"] == 1):
             return flows.union(operands[name == "select_n" :])
-        if not updates:
-            for body in jaxprs_in_params(eqn.params):  # The body of a loop is a program of its own.
-                run(jaxprs.unpack(body).jaxpr)
-            return (
-                _of_literal(1) if name in ("mul", "sub") and all(map(_is_flag, operands)) else NONE
-            )
-        if name in ("mul", "div"):
-            return _product(eqn, operands)
-        if name == "neg":
-            return _times(updates, -1.0)
-        if name in _BENDING:
-            return _times(updates, None)
-        if name in ("add", "sub"):
-            arrived.extend([operands[0], _times(operands[1], -1.0 if name == "sub" else 1.0)])
-        elif name not in _MEASURING:
-            arrived.append(frozenset(Multiple(x.mark, 1.0) for x in updates))
-        return NONE
+        if name in ("mul", "sub") and all(map(_is_flag, operands)):
+            return _FLAG
+        sums = frozenset(x for labels in operands for x in labels if x.has_arrived)
+        return sums | _changed(eqn, operands)
 
     run(jaxpr)
-    each = [*map(_updates, arrived)]
-    whole = {x.mark for labels in each if all(x.factor == 1 for x in labels) for x in labels}
-    return next(
-        (x for labels in each for x in labels if x.mark not in whole and x.factor != 1), None
+    found = [x for labels in outputs for x in _ended(labels)]
+    whole = {x.mark for x in found if x.factor == 1}
+    return next((x for x in found if x.mark not in whole), None)
+
+
+def handed_on(closed: Any, paths: Sequence[str]) -> list[frozenset[str | None]]:
+    """For each output of a program that takes the updates at `paths`, those that it may be.
+
+    `None` stands for any other value but a constant, since even a sum would spoil a reset here.
+    """
+    other = frozenset({None})
+
+    def rule(eqn: JaxprEqn, operands: list[Labels]) -> Labels:
+        if eqn.primitive.name in _PASSING:
+            return flows.union(operands[eqn.primitive.name == "select_n" :])
+        return NONE if eqn.primitive.name == "cond" else other
+
+    inputs, consts = [frozenset({path}) for path in paths], [other] * len(closed.consts)
+    return flows.follow(closed.jaxpr, inputs, rule, consts=consts)
+
+
+def _changed(eqn: JaxprEqn, operands: list[Labels]) -> Labels:
+    """What this operation makes of the updates that are still on their way."""
+    name, updates = eqn.primitive.name, _updates(flows.union(operands))
+    if not updates or name in _MEASURING:
+        return NONE
+    if name in ("mul", "div"):
+        return _product(eqn, operands)
+    if name == "neg":
+        return _times(updates, -1.0)
+    if name in _BENDING:
+        return _times(updates, None)
+    if name in ("add", "sub"):
+        first, second = map(_updates, operands)
+        return _ended(first) | _ended(_times(second, -1.0 if name == "sub" else 1.0))
+    return frozenset(Multiple(x.mark, 1.0, True) for x in updates)
+
+
+def _ended(labels: Labels) -> Labels:
+    """The updates as arrived. One that a select may have scaled has not arrived whole."""
+    scaled = {x.mark for x in _updates(labels) if x.factor != 1}
+    return frozenset(
+        x._replace(has_arrived=True)
+        for x in labels
+        if x.mark is not None and (x.has_arrived or x.factor != 1 or x.mark not in scaled)
     )
 
 
@@ -85,11 +123,11 @@ def _product(eqn: JaxprEqn, operands: list[Labels]) -> Labels:
         return NONE
     if _is_flag(others):
         return updates
-    if len(others) == 1 and (known := min(others).factor):
-        return _times(updates, 1 / known if is_quotient else known)
+    if len(others) == 1 and (number := min(others)).mark is None and number.factor:
+        return _times(updates, 1 / number.factor if is_quotient else number.factor)
     # A factor for each entry may be a mask. One for each run of a `vmap` is a rate.
     runs = min(x.mark.params["runs"] for x in updates)
-    is_rate = math.prod(jaxprs.shape(eqn.invars[1 - own])[runs:]) == 1
+    is_rate = is_quotient or math.prod(jaxprs.shape(eqn.invars[1 - own])[runs:]) == 1
     return _times(updates, None) if is_rate else updates
 
 
@@ -101,7 +139,7 @@ def _times(labels: Labels, factor: float | None) -> Labels:
 
 
 def _updates(labels: Labels) -> Labels:
-    return frozenset(x for x in labels if x.mark is not None)
+    return frozenset(x for x in labels if x.mark is not None and not x.has_arrived)
 
 
 def _is_flag(labels: Labels) -> bool:

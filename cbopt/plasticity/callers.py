@@ -8,7 +8,8 @@ only raise. `docs/architecture.md` compares it with the guards that need no call
 
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence, Set
 from types import FrameType
 from typing import Any
 
@@ -18,7 +19,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from cbopt._core import trees
-from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path
 from cbopt.plasticity import arrivals
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.step import Tensors
@@ -29,30 +30,33 @@ _USE_CHAIN = (
     "Use cbopt.chain in its place, with the same members, or make them the method's inner "
     "optimizer."
 )
+_sound = weakref.WeakSet[Any]()  # Programs that have passed, so that each is read only once.
+
+
+def guarded(
+    edited: Tensors, methods: Sequence[Method], params: PyTree, extra: Variables
+) -> Tensors:
+    """The same updates. What would spoil them is refused, now or when the program is compiled."""
+    _refuse_wrappers(edited.keys(), methods, params, extra)
+    return marked(edited, methods[-1].name)
 
 
 def marked(updates: Tensors, method: str | None) -> Tensors:
-    """The same updates. A program that rescales them is refused when it is compiled.
-
-    With `None` for the method, what becomes of these copies does not count.
-    """
+    """With `None` for the method, what becomes of these copies does not count."""
     # For a single number, a mask would look like a rate.
-    paths = [p for p, x in updates.items() if isinstance(x, jax.core.Tracer) and x.size != 1]
-    return updates | {
-        path: _mark.bind(updates[path], method=method, runs=0, checks=path == paths[0])
-        for path in paths
-    }
+    traced = {p: x for p, x in updates.items() if isinstance(x, jax.core.Tracer) and x.size != 1}
+    return updates | {path: _mark.bind(x, method=method, runs=0) for path, x in traced.items()}
 
 
-def _lowered(_: Any, update: Any, *, method: str | None, runs: int, checks: bool) -> list[Any]:
+def _lowered(_: Any, update: Any, *, method: str | None, runs: int) -> list[Any]:
     """No operation at all, after a look at the program that is being compiled."""
-    if not (checks and method):
-        return [update]
     frames = itertools.dropwhile(lambda frame: _package(frame) == "cbopt", _frames())
     own = itertools.takewhile(lambda frame: _package(frame) == "jax", frames)
     held = (x for frame in own for x in frame.f_locals.values())
     programs = [jaxprs.unpack(x).jaxpr for x in held if isinstance(x, Jaxpr | ClosedJaxpr)]
-    if programs and (found := arrivals.spoilt(programs[-1])) and found.mark:
+    if not programs or programs[-1] in _sound:
+        return [update]
+    if (found := arrivals.spoilt(programs[-1])) and found.mark:
         name = found.mark.params["method"]
         how = "scales or clips" if found.factor is None else f"multiplies by {found.factor:g}"
         raise ValueError(
@@ -62,6 +66,7 @@ def _lowered(_: Any, update: Any, *, method: str | None, runs: int, checks: bool
             "that your loop sets, use optax.inject_hyperparams(optax.scale) there. To skip a "
             "step, use jnp.where."
         )
+    _sound.add(programs[-1])
     return [update]
 
 
@@ -88,10 +93,12 @@ def _package(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
-def refuse_spoilers(methods: Sequence[Method], params: PyTree, extra: Variables) -> None:
+def _refuse_wrappers(
+    edited: Set[str], methods: Sequence[Method], params: PyTree, extra: Variables
+) -> None:
     """Raises if the edits of these methods would not arrive as they are, if moments outside would
     miss their resets, or if one of their keywords was lost on the way."""
-    name, paths = methods[-1].name, leaves_by_path(params).keys()
+    name, has_units = methods[-1].name, any(method.replaces for method in methods)
     # Methods that need activations miss them by themselves, and the others do not mind.
     absent = {key for x in methods for key in x.keywords} - {"activations", *extra}
     for frame in (frame for frame in _frames() if _package(frame) == "optax"):
@@ -114,7 +121,7 @@ def refuse_spoilers(methods: Sequence[Method], params: PyTree, extra: Variables)
                 "make a wrapper of your own an optax.GradientTransformationExtraArgs."
             )
         earlier, later = _members(wrapper, local)
-        if not all(_passes_on(*member, local["params"], set(paths)) for member in later):
+        if not all(_passes_on(*member, local["params"], edited, has_units) for member in later):
             raise ValueError(
                 f"What follows {name} in this optax.{wrapper} would scale or clip its changes to "
                 f"the weights along with the updates. {_USE_CHAIN}"
@@ -139,21 +146,22 @@ def _members(wrapper: str, local: Variables) -> tuple[list[Any], list[tuple[Any,
     return [state for _, state in members[:done]], members[done + 1 :]
 
 
-def _passes_on(update: Any, state: Any, params: PyTree, paths: set[str]) -> bool:
-    """Whether it returns the updates at `paths` untouched, as it does those that it masks out."""
-    found = []
+def _passes_on(update: Any, state: Any, params: PyTree, paths: Set[str], has_units: bool) -> bool:
+    """Whether it hands on the updates at `paths` as they are, or else freezes their tensors.
 
-    def attempt(updates: PyTree) -> None:
-        given, returned = map(leaves_by_path, (updates, update(updates, state, params)[0]))
-        # A wrapper in between may have renamed the tensors. Then any of them may be the method's.
-        watched = paths & given.keys() if paths <= leaves_by_path(params).keys() else given
-        found.append(all(given[path] is returned[path] for path in watched))
-
+    A unit that is reset in only some of its tensors is spoilt too.
+    """
+    given = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, params)
     try:
-        jax.eval_shape(attempt, jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, params))
+        trace = jax.make_jaxpr(lambda x: update(x, state, params)[0], return_shape=True)
+        closed, updates = trace(given)
     except Exception:  # It needs more arguments, so it does something.
         return False
-    return found[0]
+    sent = leaf_paths(given)
+    found = dict(zip(leaf_paths(updates), arrivals.handed_on(closed, sent), strict=True))
+    # A wrapper in between may have renamed the tensors. Then any of them may be the method's.
+    watched = paths if paths <= set(sent) else sent
+    return all(found.get(x) == {x} or not (found.get(x) or has_units) for x in watched)
 
 
 def _keeps_moments(states: list[Any], own: PyTree, params: PyTree) -> bool:

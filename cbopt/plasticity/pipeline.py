@@ -27,6 +27,7 @@ from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.nesting import Chain, Stage
 from cbopt.plasticity.reset.draft import Draft, Setting
 from cbopt.plasticity.reset.frozen import Frozen, check_trained
+from cbopt.plasticity.reset.rewriting import STUCK
 from cbopt.plasticity.shards import find_shards
 from cbopt.plasticity.step import Step, Tensors
 from cbopt.plasticity.writers import Writers, is_large
@@ -126,8 +127,6 @@ class Nest:
             )
         given = nesting.split(self.stages, state)
         trial, states = trials.taken(given)
-        if additive and self.writers.methods and not trial:
-            callers.refuse_spoilers([*self.writers.methods.values()], params, extra)
         step = self._begin(params, grads, extra)
         nesting.check_anchors(self.stages, states, step.old)
         step, adjusted, extras = self._gradient_stages(step, states, Gradients(params, grads))
@@ -146,8 +145,10 @@ class Nest:
                 (before, _), (results, (*states,)) = drafted.arrays, step.arrays
                 if additive and not trial:
                     edited = {path: x for path, x in results.items() if x is not before[path]}
-                    _check_finite(step.old, before, edited, self.writers)
-                    results = results | callers.marked(edited, self.writers.name)
+                    methods = [*self.writers.methods.values()]
+                    results = results | callers.guarded(edited, methods, params, extra)
+                    if any(method.resets for method in methods):
+                        _check_finite(step.old, edited, methods[-1].name)
                 tree = replace_leaves(tree, results)
         return tree, nesting.join(self.stages, trials.returned(states, given))
 
@@ -306,16 +307,14 @@ class Nest:
         return updates
 
 
-def _check_finite(old: Tensors, given: Tensors, edited: Tensors, writers: Writers) -> None:
+def _check_finite(old: Tensors, edited: Tensors, method: str) -> None:
     """Raises if a reset has met a weight that no update can mend, and the values are at hand."""
-    if not any(method.resets for method in writers.methods.values()):
-        return
     for path, update in edited.items():
-        stuck = not is_traced(update) and jnp.any(jnp.isfinite(given[path]) > jnp.isfinite(update))
-        if not is_traced(stuck) and stuck and not jnp.isfinite(old[path]).all():
+        stuck = not is_traced(update) and jnp.any((update == STUCK) & ~jnp.isfinite(old[path]))
+        if not is_traced(stuck) and stuck:
             raise ValueError(
-                f"{writers.name} resets a weight of {path!r} that is not finite, and no update "
-                "that is added to it can mend that. cbopt.step writes the new weight itself."
+                f"{method} resets a weight of {path!r} that is not finite, and no update that is "
+                "added to it can mend that. cbopt.step writes the new weight itself."
             )
 
 

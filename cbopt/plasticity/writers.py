@@ -56,11 +56,6 @@ class Writers:
         return cls(stages, methods)
 
     @property
-    def name(self) -> str:
-        """That of the outermost."""
-        return self.methods[min(self.methods)].name
-
-    @property
     def sleepers(self) -> dict[int, Sleeper]:
         return {index: x for index, x in self.methods.items() if isinstance(x, Sleeper)}
 

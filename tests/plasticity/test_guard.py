@@ -58,8 +58,11 @@ SPOILERS = {
     "rate and decay": lambda w, u, rate: 0.99 * w - rate * u,
     "clip": lambda w, u, rate: w + jnp.clip(u, -0.1, 0.1),
     "clip by norm": lambda w, u, rate: w + optax.clip_by_global_norm(1.0).update(u, ())[0],
+    "clip by a factor": lambda w, u, rate: w + u * jnp.where(rate > 1, 1 / rate, 1.0),
     "averaged": lambda w, u, rate: w + optax.tree.update_moment(u, w, 0.9, 1),
     "in a branch": lambda w, u, rate: w + jax.lax.cond(rate < 1, lambda: u / 2, lambda: u),
+    "beside a logged spread": lambda w, u, rate: w + rate * u + 0 * jnp.std(u),
+    "normalised": lambda w, u, rate: w + u / (1 + w**2),
 }
 SOUND = {
     "plain": lambda w, u, rate: w + u,
@@ -77,6 +80,7 @@ SOUND = {
     "scattered": lambda w, u, rate: w.at[:2].add(u[:2]),
     "looked ahead as well": lambda w, u, rate: (w + u) * jnp.tanh(w + rate * u).mean(),
     "only measured": lambda w, u, rate: w + rate * jnp.linalg.norm(u),
+    "only tried": lambda w, u, rate: w * jnp.mean(w + rate * u),
 }
 
 
@@ -89,6 +93,22 @@ def test_what_a_loop_does_to_the_updates_is_refused(name):
 @pytest.mark.parametrize("name", SOUND)
 def test_what_it_does_to_the_weights_is_not(name):
     assert "cbopt_edited" not in lowered(loop(CLIP, SOUND[name]), CLIP).as_text()
+
+
+@pytest.mark.parametrize("flag", [True, 1])
+def test_a_flag_that_is_passed_in_is_no_rate(flag):
+    jax.jit(loop(CLIP, with_rate)).lower(PARAMS, CLIP.init(PARAMS), flag)
+
+
+def test_a_loop_that_carries_a_flag_and_drops_an_update_is_still_read():
+    def body(run):
+        _, params, state = run
+        new, state = loop(CLIP, with_rate)(params, state, 0.5)
+        return new["w1"].sum() > 0, new | {"b0": params["b0"]}, state
+
+    run = True, PARAMS, CLIP.init(PARAMS)
+    with pytest.raises(ValueError, match=REFUSAL):
+        jax.jit(lambda run: jax.lax.while_loop(lambda x: x[0], body, run)).lower(run)
 
 
 def scanned(step):

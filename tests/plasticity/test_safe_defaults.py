@@ -257,3 +257,10 @@ def test_a_weight_that_is_not_finite_is_reset_by_step_and_refused_by_update(odd)
     with pytest.raises(ValueError, match=r"'w1' that is not finite.*cbopt.step"):
         tx.update(ONES, state, broken)
     chex.assert_trees_all_equal(stepper(tx)(broken, state, ONES)[0], PARAMS)
+
+
+def test_a_jitted_update_does_not_turn_a_harmless_infinity_into_nan():
+    tx = cbopt.reset_layers(STILL, "b0", key=KEY, every=1, fresh=PARAMS)
+    silenced = PARAMS | {"b0": jnp.zeros(16).at[3].set(-np.inf)}
+    new, _ = stepper(tx, "update")(silenced, tx.init(PARAMS), ONES)
+    np.testing.assert_array_equal(new["b0"], PARAMS["b0"].at[3].set(-np.inf))

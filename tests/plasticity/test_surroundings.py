@@ -36,6 +36,10 @@ def traced(tx):
         (optax.named_chain(("z", CBP), ("a", LAST)), "What follows.*named_chain"),
         (optax.chain(optax.scale_by_adam(), CBP), "What precedes.*moments.*cbopt.chain"),
         (optax.chain(optax.masked(CBP, IN_GROUP), optax.masked(LAST, IN_GROUP)), "What follows"),
+        (optax.chain(CBP, optax.scale_by_rms()), "What follows"),
+        (optax.chain(CBP, optax.trace(0.9)), "What follows"),
+        (optax.chain(CBP, optax.clip_by_global_norm(1.0)), "What follows"),
+        (optax.chain(CBP, optax.freeze(IN_GROUP)), "What follows"),
         (optax.chain(optax.trace(0.9), optax.masked(CBP, IN_GROUP)), "What precedes"),
         (optax.contrib.mechanize(CBP), r"continual_backprop\(mechanize"),
         (optax.contrib.schedule_free(CBP, 0.1), r"continual_backprop\(schedule_free"),
@@ -53,6 +57,9 @@ def test_a_pipeline_that_would_spoil_a_method_is_refused(tx, message):
         optax.chain(cbopt.l2_init(optax.scale_by_adam(), strength=0.1), LAST),
         optax.chain(optax.scale_by_adam(), cbopt.clip_weights(LAST, kappa=2.0)),
         cbopt.chain(optax.scale_by_adam(), CBP, LAST),
+        optax.chain(CBP, optax.zero_nans()),
+        optax.chain(CBP, optax.masked(LAST, {path: not x for path, x in IN_GROUP.items()})),
+        optax.chain(METHODS["shrink_and_perturb"](SGD, UNITS), optax.freeze(IN_GROUP)),
     ],
 )
 def test_a_sound_one_is_not(tx):

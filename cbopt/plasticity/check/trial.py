@@ -68,7 +68,7 @@ def directed(tree: PyTree, trial: Trial | None) -> PyTree:
     def marked(node: Any) -> Any:
         if not is_method(node):
             return node
-        kind = type(node).__base__ if hasattr(type(node), _TRIAL) else type(node)
+        kind = type(node).__mro__[1] if hasattr(type(node), _TRIAL) else type(node)
         if trial:
             kind = type(kind.__name__, (kind,), {_TRIAL: trial})
         return kind(*node)._replace(inner_state=directed(node.inner_state, trial))

@@ -18,6 +18,12 @@ from cbopt.plasticity.moments.mending import Region
 from cbopt.plasticity.moments.slots import Slot
 from cbopt.plasticity.shards import Shard
 
+STUCK = 1.0
+"""The update that stands for an edit of a weight that is not finite, and leaves it as it is.
+
+No sum can mend such a weight, and the exact difference would turn a harmless -inf into NaN.
+"""
+
 
 class Recipe(Hashable, Protocol):
     """Builds a reset from its arrays, only if it happens. Equal recipes share their code."""
@@ -87,7 +93,10 @@ def weight(old: jax.Array | None, result: jax.Array) -> jax.Array:
 
 def as_result(old: jax.Array | None, value: Any) -> Any:
     """What leads to the weight `value`. To replace an update, not add to it, keeps a zero exact."""
-    return value if old is None else jnp.asarray(value).astype(widen(old).dtype) - widen(old)
+    if old is None:
+        return value
+    change = jnp.asarray(value).astype(widen(old).dtype) - widen(old)
+    return jnp.where(jnp.isfinite(old), change, STUCK)
 
 
 def rewritten(
