@@ -42,7 +42,7 @@ def _held(item: object) -> Iterator[object]:
             yield item.cell_contents
     # Through the class, so that no property or `__getattr__` runs. Slots are members, as are the
     # parts of a bound method and of a `functools.partial`.
-    for member in _members(type(item)):  # type: ignore[arg-type]
+    for member in _members(type(item)):
         with contextlib.suppress(AttributeError):  # It is not set.
             yield member.__get__(item)
 

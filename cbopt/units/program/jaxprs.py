@@ -60,12 +60,8 @@ def name(eqn: JaxprEqn) -> str:
     """The name of the operation, the same whichever of JAX's implementations of it is on."""
     if eqn.primitive.name != _HIGH_LEVEL:
         return eqn.primitive.name
-<<<<<<< Updated upstream
     kind: type = type(_operation(eqn))
     return _name_of(kind)
-=======
-    return _name_of(type(_operation(eqn)))  # type: ignore[arg-type]
->>>>>>> Stashed changes
 
 
 def _operation(eqn: JaxprEqn) -> Any:
