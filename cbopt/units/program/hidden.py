@@ -42,7 +42,8 @@ def _held(item: object) -> Iterator[object]:
             yield item.cell_contents
     # Through the class, so that no property or `__getattr__` runs. Slots are members, as are the
     # parts of a bound method and of a `functools.partial`.
-    for member in _members(type(item)):
+    kind: type = type(item)
+    for member in _members(kind):
         with contextlib.suppress(AttributeError):  # It is not set.
             yield member.__get__(item)
 
