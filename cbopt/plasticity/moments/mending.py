@@ -12,6 +12,7 @@ from cbopt._core import blocks, storage
 from cbopt._core.blocks import Blocks
 from cbopt._core.leaves import Stored
 from cbopt._core.storage import widen
+from cbopt.plasticity import stacking
 from cbopt.plasticity.guards import when
 from cbopt.plasticity.moments.roles import Role
 from cbopt.plasticity.moments.slots import Slot
@@ -110,10 +111,12 @@ def _typical(moment: jax.Array, region: Region, shard: Shard) -> tuple[jax.Array
         finite = region.peers & jnp.isfinite(moment)
         largest = shard.max(put(~finite, 0, moment), region.axes)
         small = finite & (moment < largest / _OUTLIER_RATIO)
-        are_outliers = count(small & (moment > 0)) >= 0.75 * count(finite)
+        votes = jnp.where(small & (moment > 0), 1, jnp.where(finite, -3, 0))
+        are_outliers = is_high & (count(votes) >= 0)  # Three quarters are small.
         return mean(small | (finite & ~are_outliers))
 
-    # One spike in a gradient would otherwise freeze every later unit. Looking for it costs more
-    # passes, so that is left to means which are large enough to hide one.
+    # One spike in a gradient would otherwise freeze every later unit. Only a high mean can hide
+    # one. For a small tensor, a conditional takes longer to compile than the passes that it saves.
     plain = by_product() if region.window and moment.ndim == 2 else mean(region.peers)
-    return when(~(plain[0] < 1), without_outliers, plain)
+    is_high = ~(plain[0] < 1)
+    return when(stacking.is_small(moment, shard) or is_high, without_outliers, plain)
