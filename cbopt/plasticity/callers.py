@@ -27,8 +27,8 @@ from cbopt.units.program import jaxprs
 
 Variables = Mapping[str, Any]
 _USE_CHAIN = (
-    "Use cbopt.chain in its place, with the same members, or make them the method's inner "
-    "optimizer."
+    "Make that a part of the method's inner optimizer. Or use cbopt.chain, with the method itself "
+    "as a member, and any wrapper such as apply_if_finite around the whole."
 )
 _sound = weakref.WeakSet[Any]()  # Programs that have passed, so that each is read only once.
 

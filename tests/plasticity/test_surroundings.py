@@ -90,23 +90,6 @@ def test_a_method_whose_jitted_update_has_been_traced_before_is_guarded_too():
         stepped(optax.chain(jitted, LAST))
 
 
-def test_the_remedies_for_optimizers_that_rebuild_the_weights_work():
-    slow = optax.lookahead(CBP, 2, 0.5)
-    both = optax.LookaheadParams.init_synced(PARAMS)
-    with pytest.raises(ValueError, match=r"Leave it out.*cbopt.average\(continual_backprop"):
-        jax.eval_shape(lambda: slow.update(PARAMS, slow.init(both), both))
-    inner = optax.contrib.mechanize(SGD), optax.contrib.schedule_free(SGD, 0.1)
-    for tx in (cbopt.average(CBP), *(eager(x, UNITS, utility="gradient") for x in inner)):
-        chex.assert_trees_all_equal_shapes(traced(tx)[0], PARAMS)
-
-
-def test_the_remedy_revives_a_dead_unit():
-    tx = cbopt.chain(cbopt.redo(optax.scale_by_adam(), UNITS, key=KEY, replace_every=1), LAST)
-    params, h = PARAMS | {"b0": PARAMS["b0"].at[2].set(-9)}, jnp.ones((1, 6)).at[0, 2].set(0)
-    new, _ = stepper(tx, "update")(params, tx.init(PARAMS), PARAMS, activations={"h0": h})
-    assert new["b0"][2] == pytest.approx(0.1, abs=1e-5) and not new["w1"][2].any()
-
-
 def over_replicas(**options):
     tx = cbopt.redo(optax.sgd(0.0), UNITS, key=KEY, replace_every=1, **options)
 

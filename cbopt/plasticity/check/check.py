@@ -194,7 +194,9 @@ def _check_memory(run: DryRun, warm: Point, reset: Point, groups: Mapping[str, G
         if towards.size and towards.mean() >= 0.9:
             raise ValueError(
                 f"Group {name!r}: a new unit is pulled back towards the old one. Something outside "
-                f"the method, or a penalty that cbopt cannot see, remembers the weights. {_OUTSIDE}"
+                "the method, or a penalty that cbopt cannot see, remembers the weights. For a "
+                "pull towards the initial weights, use cbopt.l2_init, whose copy follows a reset. "
+                f"For an optimizer that keeps a copy: {_OUTSIDE}"
             )
 
 
