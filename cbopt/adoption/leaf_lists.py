@@ -97,7 +97,7 @@ def _nested(form: Form) -> PyTree:
 def _is_same(leaf: Any, like: Any) -> bool:
     if like is releases.ANY_ARRAY:
         return True
-    return (leaf.shape, leaf.dtype) == (jnp.shape(like), as_array(like).dtype)
+    return (leaf.shape, _dtype(leaf)) == (jnp.shape(like), _dtype(as_array(like)))
 
 
 def _may_become(leaf: Any, like: Any) -> bool:
@@ -107,4 +107,9 @@ def _may_become(leaf: Any, like: Any) -> bool:
     like = as_array(like)
     are_floats = all(jnp.issubdtype(x.dtype, jnp.floating) for x in (leaf, like))
     is_within = leaf.ndim == like.ndim and all(map(int.__le__, leaf.shape, like.shape))
-    return is_within and (are_floats or leaf.dtype == like.dtype)
+    return is_within and (are_floats or _dtype(leaf) == _dtype(like))
+
+
+def _dtype(leaf: Any) -> Any:
+    """A flag may have been saved as a bool or as a number."""
+    return jnp.dtype(jnp.int32) if leaf.dtype == jnp.bool_ else leaf.dtype
