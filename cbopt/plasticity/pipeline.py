@@ -314,7 +314,8 @@ def _check_finite(old: Tensors, edited: Tensors, method: str) -> None:
         if not is_traced(stuck) and stuck:
             raise ValueError(
                 f"{method} resets a weight of {path!r} that is not finite, and no update that is "
-                "added to it can mend that. cbopt.step writes the new weight itself."
+                "added to it can mend that. cbopt.step writes the new weight itself, if only "
+                "cbopt.chain and other methods are around this one."
             )
 
 

@@ -19,7 +19,7 @@ from cbopt.plasticity.moments.slots import Slot
 from cbopt.plasticity.shards import Shard
 
 STUCK = 1.0
-"""The update that stands for an edit of a weight that is not finite, and leaves it as it is.
+"""The update that stands for the reset of a weight that is not finite, and leaves it as it is.
 
 No sum can mend such a weight, and the exact difference would turn a harmless -inf into NaN.
 """
@@ -93,10 +93,7 @@ def weight(old: jax.Array | None, result: jax.Array) -> jax.Array:
 
 def as_result(old: jax.Array | None, value: Any) -> Any:
     """What leads to the weight `value`. To replace an update, not add to it, keeps a zero exact."""
-    if old is None:
-        return value
-    change = jnp.asarray(value).astype(widen(old).dtype) - widen(old)
-    return jnp.where(jnp.isfinite(old), change, STUCK)
+    return value if old is None else jnp.asarray(value).astype(widen(old).dtype) - widen(old)
 
 
 def rewritten(
@@ -152,7 +149,10 @@ def _rewrite(
         if keep is not None and rounding.is_narrow(before):  # A partial reset is a small pull.
             value = rounding.moved(before, value, time, "")
         value = region.cut(value)
-        result = region.put(as_result(None if old is None else region.cut(old), value), result)
+        if old is not None:
+            part = region.cut(old)
+            value = jnp.where(jnp.isfinite(part), as_result(part, value), STUCK)
+        result = region.put(value, result)
     context = regions, like.shard, (before, weight(old, result)), keep
     pairs = zip(like.slots, moments, strict=True)
     return result, [mending.mend(slot, leaf, *context) for slot, leaf in pairs]
