@@ -45,13 +45,51 @@ def adopt_state(
     on with a model that has been edited, or to change the optimizer's format. What `tx` has anew
     starts afresh, and its schedules go on from the saved count. What `tx` or `params` state, such
     as an injected rate, wins over the saved value. What has no place, or may mean something else,
-    is refused, and the error gives the argument that settles it.
+    is refused, and the error gives the argument that settles it. Add that to any that you pass.
+
+    What happens after each change:
+
+    - A new release: the state arrives whole. Fields that no rule reads any more are left out with
+      a warning, as are the activations of an unfinished step that 0.3 kept under `MultiSteps`.
+      Groups that `find_units` did not find then start afresh.
+    - A new method, wrapper or momentum starts afresh. Mechanic and schedule-free are added only
+      on request.
+    - An unfrozen group starts afresh, at the present rate of its schedule. cbopt's optimizers have
+      one count for both, so with a schedule their second moments start as a new tensor's do. Under
+      `optax.inject_hyperparams` they start from zero, with full bias correction.
+    - Groups that are split or joined keep each tensor's moments. Those that have taken different
+      numbers of steps cannot be joined.
+    - With another utility, or another method that replaces units, units keep their ages and are
+      rated anew. So are groups of a width along which rows have moved.
+    - In another format, or between optax's and cbopt's Adam, Lion, RMSprop or SGD, moments are
+      rounded. AMSGrad's maximum starts again from the second moment.
+    - From Adam to `lifelong`, the count and the methods go on, and the moments are left out with a
+      warning. In `lifelong`, a tensor that has changed starts afresh at the shared rate.
+    - New entries of a tensor get no momentum, and the median second moment of their peers. Sums
+      such as AdaGrad's start at their initial value, and the history of L-BFGS starts again.
+    - A smaller reservoir keeps a random part of the examples, and a larger one repeats them. Do
+      not restore one straight into another capacity: orbax refuses, and flax keeps the old one.
+
+    It asks for `origins` if a tensor has shrunk, looks like a renumbered layer, or has grown along
+    an axis that may hold several blocks. It also asks if it cannot prove that saved moments are
+    Adam's, since optax keeps Adam, Adamax and ADOPT in one class. It cannot see rows that were only
+    reordered. Some other changes leave no trace either, so start the optimizer afresh after them:
+
+    - From ADOPT to Adam, or from a checkpoint of AdaBelief, ACProp or centered RMSprop to Adam.
+    - To another `b2`, while bias correction still matters.
+    - To a pipeline in which a member without a state, such as a clip, resizes the gradients.
+    - To other weights, under an optimizer that keeps its own sequence, as schedule-free does.
+
+    Read a file of `eqx.tree_serialise_leaves` with one `np.load` for each leaf. For NNX, pass
+    `nnx.as_pure(nnx.state(model, nnx.Param))` as `params`, and put the result in place with
+    `nnx.update(optimizer.opt_state, nnx.state(state))`.
 
     Args:
         tx: any optax transformation. Or an empty `reservoir`, to go on with another capacity.
         params: the parameters to go on with; `None` for a reservoir.
         saved: a state that is live, read by `load_pickle`, or restored without a target by orbax
-            or `flax.serialization`; or a list of its leaves, in order.
+            or `flax.serialization`; a `TrainState` or `nnx.Optimizer`; or a list of its leaves,
+            in order, which must be from the same optimizer and groups of units.
         origins: by path in `params`, where a tensor or a whole layer comes from: its saved path,
             `None` if it is new, `{axis: rows}` with the saved index of each row and -1 for a new
             one, or a pair of a path and such a dict. Other tensors keep their paths, and may grow

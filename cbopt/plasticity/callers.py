@@ -3,7 +3,14 @@
 Through `update` an edit travels as an update, and neither optax nor JAX tells a transformation
 what becomes of it. Python's call stack does: optax's wrappers are on it while a step is traced,
 and the whole traced program while it is compiled. This is the only file that reads it, and it can
-only raise. `docs/architecture.md` compares it with the guards that need no call stack.
+only raise. It knows the names of optax's variables, which is why `pyproject.toml` caps optax.
+
+Each guard that needs no call stack loses more:
+
+- To check in the next step that an edit has arrived mistakes a decay of the weights for a rate.
+- To raise through a host callback rules out export and the compilation cache.
+- To raise from a C++ kernel stops no loop on an accelerator.
+- To trace the pipeline ourselves takes the whole of it, which a trainer never hands to cbopt.
 """
 
 import inspect

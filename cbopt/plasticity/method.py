@@ -23,6 +23,10 @@ class Method:
     A step runs every method's `gradient`, the optimizer, and then every method's `propose`, from
     the innermost outwards. Each stage gets and returns the method's own state.
 
+    Override `gradient` and `penalty` to add to the loss, as `l2_init` does, and `updates` to
+    rescale the optimizer's step, as `trac` does. `changes` names the tensors that edits touch,
+    `follow` reacts to other methods' resets, and `findings` tells them something.
+
     Attributes:
         state_type: a NamedTuple with a field `inner_state`, which cbopt fills in.
         roles: by field of that state, how it follows other methods' changes to the weights; see

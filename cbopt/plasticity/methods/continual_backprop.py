@@ -59,16 +59,53 @@ def continual_backprop(
     After each step of `inner`, every unit ages by one and its statistics enter running averages.
     Every `replace_every` steps a group's budget grows by rate × mature units × `replace_every`,
     and its whole part is spent on the mature units of lowest utility, the lower index on a tie.
-    Their incoming weights are redrawn and their outgoing weights zeroed.
+    The fraction carries over, and what cannot be spent lapses. Equal groups of heads or other
+    large blocks take turns. The units' incoming weights are redrawn and their outgoing weights
+    zeroed; where two groups cross, zero wins. A unit skips a reading that is not finite, and a
+    group sits out a step in which one of its gradients is `None`.
 
     `update` and `cbopt.step` take `activations=`: for each group, the statistics from
     `cbopt.observe` or `cbopt.activation_stats`, or an array with the units last.
+
+    A utility is a formula over these signals, where h is the unit's activation::
+
+        mean, magnitude      the mean of h, and of |h|
+        deviation            the root mean square of h less its running mean
+        active               the share of examples on which h is not zero
+        gradient             Σ|gradient| over the incoming weights
+        outgoing_gradient    |Σ weight·gradient| over the outgoing weights
+        incoming, outgoing   Σ|weight| over those weights; as a divisor, at least 1e-6
+        noise                a uniform number, new in each round
+
+    The named utilities are::
+
+        variation                (deviation + magnitude / 1000) × outgoing
+        contribution             magnitude × outgoing, which is Nature's equation 1
+        zero_contribution        deviation × outgoing
+        adaptable_contribution   deviation × outgoing / incoming
+        feature_by_input         deviation / incoming
+        weight, adaptation       outgoing; 1 / incoming
+        activation, random       magnitude; noise
+        gradient, outgoing_gradient   those signals
+        response                 gradient / min(outgoing, its mean), over the group's mean
+        centered                 (magnitude − |mean|) × outgoing / incoming
+
+    `"centered"` scores every ReLU unit zero, so the lowest indices go again and again. It is here
+    to reproduce burn_dragon, with `replace_every=64, sample_every=8, bias_correction=False,
+    moments="zero", fresh=params`. Its `lr_coupling` is a rate from `schedules.lr_coupled`, with
+    `power=` for `global_ratio` and also `group_scale=` for `target_group_ratio`.
+
+    Nature's Algorithm 1 is `utility="contribution", track_weights=True, bias_correction=False,
+    max_replacements=1`. The authors' code differs where two groups cross, may round the budget at
+    random, and keeps the moments in PPO. Its deviation is a mean distance, which equals ours at
+    batch size 1. Its transfer of a unit's mean to the next bias has no effect, and cbopt has none.
 
     Args:
         inner: any optax optimizer.
         units: the groups of units, from `cbopt.find_units` or declared with `cbopt.Units`. If one
             optimizer serves several networks, a list with the units of each.
-        key: the random key for fresh weights. Only `init` reads it.
+        key: the random key for fresh weights. Only `init` reads it, and mixes in the signs of the
+            weights, so that networks which share a key get draws of their own.
         replacement_rate: the share of mature units replaced per step: a number, a schedule, or a
             mapping to either from groups' names, kinds such as `"head"`, or patterns such as `"*"`.
             A name wins, and otherwise the last match. It may be traced. A head or an expert
@@ -76,13 +113,9 @@ def continual_backprop(
             an entry for its name or kind.
         maturity_steps: the age from which a unit may be replaced. It may be traced.
         utility_decay: the decay of the running averages, per reading. It may be traced.
-        utility: `"variation"` is the activation's deviation × Σ|outgoing weights|, which is near
-            zero for a dead unit and for a saturated one. `"gradient"` and `"outgoing_gradient"`
-            need no activations. The others are `"contribution"`, which is the paper's,
-            `"zero_contribution"`, `"adaptable_contribution"`,
-            `"feature_by_input"`, `"weight"`, `"adaptation"`, `"activation"`, `"random"` and
-            `"centered"`, which scores every non-negative unit zero. A function names the
-            signals it reads as its arguments: `lambda magnitude, outgoing: magnitude * outgoing`.
+        utility: a name from above, or a function that names the signals it reads as its arguments:
+            `lambda magnitude, outgoing: magnitude * outgoing`. One that reads only weights,
+            gradients or noise needs no activations.
         replace_every: steps between rounds of replacement.
         sample_every: steps between readings of the statistics.
         track_weights: whether weight norms enter the average at every reading, as in the paper.
@@ -94,16 +127,17 @@ def continual_backprop(
             initial value, and `"keep"` leaves both.
         fresh: a parameter tree to copy fresh weights from. By default they are drawn uniformly
             with each tensor's mean and variance at `init`, or with variance 1 / fan-in if it was
-            far larger than that, as trained weights are. `Axis(init=)` overrides either.
+            far larger than that, as trained weights are. `Axis(init=)` overrides either. Incoming
+            weights that began at zero get variance 1 / fan-in, and such a scale restarts at 1.
         max_replacements: the most replacements in one round, for each group and each copy in a
             stack. The excess lapses.
         initial: an initial parameter tree, or an initializer for the incoming weights, that gives
             fresh weights their mean and variance.
         soft: if given, no unit is replaced outright. In each round a mature unit moves the share
             rate × `replace_every` × min(1, 2·sigmoid(soft·(1 − u))) of the way to a reset, where
-            u is its utility over its group's mean. Biases and moments stay. CCBP, in
-            LucMc/continual-learning, takes 16, with
-            `replace_every=1000`, a rate of 1.5e-5 and `utility="gradient"`.
+            u is its utility over its group's mean. Biases and moments stay. CPR, in
+            LucMc/continual-learning, takes 16, with `replace_every=1000`, a rate of 1.5e-5 and
+            `utility="gradient"`; it averages u itself, and restarts that average in each round.
         axis_name: under `pmap`, `vmap` or `shard_map`, the axis or axes that hold replicas of the
             network, over which the statistics are summed. `()` says that there are none. Under
             a named axis that may hold replicas, it must be given.

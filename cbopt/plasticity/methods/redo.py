@@ -49,7 +49,8 @@ def redo(
         inner: any optax optimizer.
         units: the groups of units.
         key: the random key for fresh weights.
-        threshold: the share of its group's mean utility at which a unit is dormant.
+        threshold: the share of its group's mean utility at which a unit is dormant. The default
+            of timoklein/redo is 0.025, and that of the authors' Dopamine is 0.
         replace_every: steps between rounds.
         utility: `"activation"` is the mean |activation|. `"gradient"`, the magnitude of the
             incoming weights' gradient, needs no activations (ReGraMa). Any utility of
@@ -61,9 +62,10 @@ def redo(
         fresh: as in `continual_backprop`.
         initial: as in `continual_backprop`.
         sample_every: steps between readings of the utility.
-        robust: whether the mean leaves out a few units that are ten times all the rest, a wild
-            batch leaves the units' standing as it was, and a group that gets no gradient at all is
-            spared by utilities from gradients. False is the paper's rule.
+        robust: whether the mean leaves out the top 1/32 of the units if they are ten times all the
+            rest, a batch with five times the usual readings raises all units alike, and a group
+            that gets no gradient at all is spared by utilities from gradients. False is the
+            paper's rule.
         axis_name: as in `continual_backprop`.
 
     Examples:

@@ -18,7 +18,7 @@ from cbopt.plasticity.moments.roles import Role
 from cbopt.plasticity.moments.slots import Slot
 from cbopt.plasticity.shards import Shard, Window, put
 
-_OUTLIER_RATIO = 1e10
+_OUTLIER_RATIO = 1e10  # A second moment this far above most of its peers is not typical.
 
 
 class Region(NamedTuple):

@@ -21,9 +21,9 @@ def repeat_reset(tree: PyTree, params: PyTree, state: PyTree, units: Networks | 
 
     A leaf at the path of a parameter takes the replaced units' entries from `params`. Flax's
     batch statistics, the leaves `mean` and `var` beside a norm's scale or bias, return to 0 and
-    1 for those units. The keys `params` and `batch_stats` in a path are ignored. The tensors
-    that `reset_layers` has just reset are copied whole. All else is left alone, the single weights
-    that `selective_reinit` redraws included.
+    1 for those units; a norm with neither is not found. The keys `params` and `batch_stats` in a
+    path are ignored. The tensors that `reset_layers` has just reset are copied whole. All else is
+    left alone, the single weights that `selective_reinit` redraws included.
 
     Do not use it on a slowly moving average of a network in which many units go at once, as under
     `redo`. The average's other weights still rely on the old units, and its error grows.
