@@ -203,12 +203,16 @@ def test_vmap_keeps_the_reset_behind_a_condition_and_nothing_calls_the_host():
 
 @pytest.mark.slow
 def test_training_can_be_differentiated():
-    def final_size(learning_rate):
-        return optax.tree.norm(train(eager(cbopt.sgd(learning_rate), UNITS), PARAMS, 6)[0])
+    """In float64, so that the difference is short enough to cross no kink of a ReLU."""
 
-    value_and_slope = jax.jit(jax.value_and_grad(final_size))
-    difference = (value_and_slope(0.021)[0] - value_and_slope(0.019)[0]) / 0.002
-    np.testing.assert_allclose(value_and_slope(0.02)[1], difference, rtol=0.02)
+    def final_size(learning_rate):
+        params = optax.tree.cast(PARAMS, jnp.float64)
+        return optax.tree.norm(train(eager(cbopt.sgd(learning_rate), UNITS), params, 6)[0])
+
+    with jax.enable_x64():
+        value_and_slope = jax.jit(jax.value_and_grad(final_size))
+        difference = (value_and_slope(0.02001)[0] - value_and_slope(0.01999)[0]) / 2e-5
+        np.testing.assert_allclose(value_and_slope(0.02)[1], difference, rtol=1e-3)
 
 
 def replace_everything(params, units, **options):

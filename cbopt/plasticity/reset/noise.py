@@ -37,7 +37,7 @@ def seed_for(key: jax.Array, params: PyTree) -> jax.Array:
     It goes by the weights' signs, which neither their dtype nor their sharding changes.
     """
     seed = seed_from(key)
-    for weight in trees.trainable(leaves_by_path(params)).values():
+    for weight in filter(trees.is_trainable, leaves_by_path(params).values()):
         seed = _with_signs(seed, weight)
     return seed
 
