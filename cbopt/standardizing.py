@@ -12,7 +12,7 @@ from cbopt._core.leaves import working_dtype
 from cbopt._core.meshes import beside, replicated, vary_like
 from cbopt._core.paths import PyTree, leaf_paths
 from cbopt._core.validation import Range, check
-from cbopt.plasticity import guards
+from cbopt.plasticity import conditionals
 
 _HORIZON = Range("at least 2", lambda rows: rows >= 2)
 # A rare one-hot column scales to about 4, and must fit.
@@ -182,7 +182,7 @@ def _learnt(old: Columns, x: jax.Array, horizon: jax.Array, limit: jax.Array) ->
     is_first = (old.seen <= 1) & (count > 0)
     is_new = is_first | (~old.varies & (total(x != _like(x, old.mean)) > 0))
     guess = functools.partial(_guessed, old, x, is_first, is_new)
-    centre, spread = guards.when(is_new, guess, (old.mean, old.spread))
+    centre, spread = conditionals.when(is_new, guess, (old.mean, old.spread))
     before = jnp.where(old.seen > 0, _in_spreads(old.mean - centre, spread, limit), 0)
     values = _in_spreads(x - _like(x, centre), _like(x, spread), limit)
 
@@ -198,7 +198,7 @@ def _learnt(old: Columns, x: jax.Array, horizon: jax.Array, limit: jax.Array) ->
     distance = spread * blend(jnp.maximum(old.distance / spread, moved), distances)
     mean = centre + spread * after
     new = Columns(seen, mean, spread * after - (mean - centre), std, distance)
-    return guards.choose(count > 0, new, old)
+    return conditionals.choose(count > 0, new, old)
 
 
 def _guessed(

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from cbopt._core.paths import nearest
 from cbopt._core.validation import check_choice
-from cbopt.plasticity import guards
+from cbopt.plasticity import conditionals
 from cbopt.plasticity.moments.slots import Moments
 from cbopt.plasticity.reset import slices
 from cbopt.plasticity.reset.rewriting import Reset
@@ -81,9 +81,9 @@ def applied(step: Step, edit: Proposal, state: Any, is_fused: bool = False) -> t
 
     def changed(old: Any) -> Any:
         new = _made(step.with_arrays(old[0]), edit).arrays, edit.then(old[1])
-        return guards.choose(edit.when, new, old)
+        return conditionals.choose(edit.when, new, old)
 
-    guard = guards.selected if is_fused else guards.when
+    guard = conditionals.selected if is_fused else conditionals.when
     arrays, state = guard(edit.when, changed, (step.arrays, state))
     return step.with_arrays(arrays), state
 

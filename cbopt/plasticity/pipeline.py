@@ -19,7 +19,7 @@ from cbopt._core import rounding, stepping, trees
 from cbopt._core.meshes import vary_like
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path, replace_leaves
 from cbopt._core.validation import is_traced
-from cbopt.plasticity import callers, guards, nesting, penalties, receipts
+from cbopt.plasticity import callers, conditionals, nesting, penalties, receipts
 from cbopt.plasticity.check import trial as trials
 from cbopt.plasticity.gradients import Gradients
 from cbopt.plasticity.method import Method, overrides
@@ -198,8 +198,10 @@ class Nest:
         def awake(outcome: Any) -> Any:
             step, states = begun(outcome[1])
             step, writes = self.writers.prepared(self._drafted(step, {}, states, False))
-            writes = guards.anywhere(writes)
-            return writes, guards.when(writes, writing, ended(step.params, step.written.states))
+            writes = conditionals.anywhere(writes)
+            return writes, conditionals.when(
+                writes, writing, ended(step.params, step.written.states)
+            )
 
         weights = {
             path: jnp.asarray(step.old[path])
@@ -207,10 +209,10 @@ class Nest:
             if hasattr(step.old[path], "dtype")
         }
         wakes = self.writers.wake(self._drafted(step, {}, states, False))
-        written, carried = guards.when(
+        written, carried = conditionals.when(
             wakes, awake, (jnp.zeros((), bool), (weights, tuple(states)))
         )
-        step, states = begun(guards.when(~written, quietly, carried))
+        step, states = begun(conditionals.when(~written, quietly, carried))
         return step.params, states
 
     def _optimised(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from cbopt._core.leaves import Scalar
 from cbopt._core.paths import PyTree
 from cbopt._core.trees import Mask, selected
-from cbopt.plasticity import guards
+from cbopt.plasticity import conditionals
 from cbopt.plasticity.reset.draft import Draft
 from cbopt.plasticity.shards import Shard
 
@@ -83,9 +83,9 @@ class Step:
         """`change(state)` if `due`, and else `state`. Other steps skip it, under `vmap` too."""
         if due is True or self.forced:
             return change(state)
-        return guards.when(due, lambda old: guards.choose(due, change(old), old), state)
+        return conditionals.when(due, lambda old: conditionals.choose(due, change(old), old), state)
 
-    tick = staticmethod(guards.tick)
+    tick = staticmethod(conditionals.tick)
 
     # The rest is for the pipeline.
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from cbopt.plasticity import edits, guards, nesting, stacking
+from cbopt.plasticity import conditionals, edits, nesting, stacking
 from cbopt.plasticity.check.trial import Trial
 from cbopt.plasticity.method import Method, overrides
 from cbopt.plasticity.nesting import Stage
@@ -61,7 +61,7 @@ class Writers:
 
     def wake(self, step: Step) -> jax.Array:
         states = step.written.states
-        return guards.any_of(x.wakes(step, states[i]) for i, x in self.sleepers.items())
+        return conditionals.any_of(x.wakes(step, states[i]) for i, x in self.sleepers.items())
 
     def prepared(self, step: Step) -> tuple[Step, jax.Array]:
         """After every sleeper's `prepare`, and whether any may have weights to change."""
@@ -71,7 +71,7 @@ class Writers:
             flag, state = method.prepare(self._turn(step, index), step.written.states[index])
             step = _with_state(step, index, state)
             flags.append(flag)
-        return _with_results(step, results), guards.any_of(flags)
+        return _with_results(step, results), conditionals.any_of(flags)
 
     def written(self, step: Step, is_prepared: bool = False) -> Step:
         """After every method's turn."""
@@ -125,7 +125,7 @@ class Writers:
         if is_prepared:
             step = self._edited(step)
         else:
-            step = step.with_arrays(guards.when(self.wake(step), woken, step.arrays))
+            step = step.with_arrays(conditionals.when(self.wake(step), woken, step.arrays))
         inside, rest = step.written.results, {p: x for p, x in results.items() if p not in held}
         entrywise = self._only([index for index, x in self.sleepers.items() if x.is_entrywise])
         step = entrywise._edited(_with_results(step, rest), is_fused=True)

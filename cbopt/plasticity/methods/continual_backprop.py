@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from cbopt._core.paths import PyTree
 from cbopt._core.storage import widen
 from cbopt._core.validation import DECAY, POSITIVE, check, check_count, check_flag, real
-from cbopt.plasticity import guards
+from cbopt.plasticity import conditionals
 from cbopt.plasticity.check.trial import tried_units
 from cbopt.plasticity.edits import Edit
 from cbopt.plasticity.moments.slots import Change, Moments
@@ -245,7 +245,7 @@ class _SoftResets(Replacement):
                     moved[span.path] = weight + shares * (target - weight)
             return moved
 
-        return Edit(blend, when=guards.any_of(due.values()), then=noise.reseeded), state
+        return Edit(blend, when=conditionals.any_of(due.values()), then=noise.reseeded), state
 
     def _share(
         self, record: GroupState, count: jax.Array, group: Group, measure: Measure

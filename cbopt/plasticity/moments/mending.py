@@ -13,7 +13,7 @@ from cbopt._core.blocks import Blocks
 from cbopt._core.leaves import Stored
 from cbopt._core.storage import widen
 from cbopt.plasticity import stacking
-from cbopt.plasticity.guards import when
+from cbopt.plasticity.conditionals import when
 from cbopt.plasticity.moments.roles import Role
 from cbopt.plasticity.moments.slots import Slot
 from cbopt.plasticity.shards import Shard, Window, put

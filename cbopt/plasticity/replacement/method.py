@@ -15,8 +15,8 @@ from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.validation import INT32_MAX, check_choice, check_count
 from cbopt.plasticity import stacking
 from cbopt.plasticity.check.trial import tried_units
+from cbopt.plasticity.conditionals import when
 from cbopt.plasticity.edits import Proposal
-from cbopt.plasticity.guards import when
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.moments.slots import Change, Moments
 from cbopt.plasticity.replacement import measuring, replicas

@@ -17,7 +17,7 @@ from cbopt._core import rounding
 from cbopt._core.blocks import Blocks
 from cbopt._core.paths import PyTree, replace_leaves
 from cbopt._core.storage import widen
-from cbopt.plasticity.guards import any_of
+from cbopt.plasticity.conditionals import any_of
 from cbopt.plasticity.moments import mending
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.moments.roles import Role

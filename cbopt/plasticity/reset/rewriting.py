@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from cbopt._core import rounding
 from cbopt._core.leaves import Stored
 from cbopt._core.storage import widen
-from cbopt.plasticity import guards, stacking
+from cbopt.plasticity import conditionals, stacking
 from cbopt.plasticity.moments import mending
 from cbopt.plasticity.moments.mending import Region
 from cbopt.plasticity.moments.slots import Slot
@@ -122,7 +122,7 @@ def rewritten(
 
 def _as_a_stack(like: Job, rewrite: Callable[..., Any], jobs: Sequence[Job]) -> list[Any]:
     given, changing = stacking.stack([(job.given, job.changing) for job in jobs])
-    changed, at = guards.when(
+    changed, at = conditionals.when(
         jax.vmap(functools.partial(_happens, like))(given),
         lambda old: (jax.vmap(rewrite)(given, old[0]), stacking.indices(len(jobs))),
         (changing, stacking.indices(len(jobs))),
@@ -131,7 +131,7 @@ def _as_a_stack(like: Job, rewrite: Callable[..., Any], jobs: Sequence[Job]) -> 
 
 
 def _if_it_happens(like: Job, rewrite: Callable[..., Any], given: Any, changing: Any) -> Any:
-    return guards.when(_happens(like, given), functools.partial(rewrite, given), changing)
+    return conditionals.when(_happens(like, given), functools.partial(rewrite, given), changing)
 
 
 def _happens(like: Job, given: Any) -> jax.Array:

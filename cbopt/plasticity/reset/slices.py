@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from cbopt.plasticity import guards
+from cbopt.plasticity import conditionals
 from cbopt.plasticity.moments.slots import Moments
 from cbopt.plasticity.reset.draft import Resets
 from cbopt.plasticity.reset.units import Chosen
@@ -79,7 +79,7 @@ def applied(step: Step, edit: UnitEdit) -> tuple[Step, Any]:
 
     nobody = {name: jnp.zeros(groups[name].shape, bool) for name, _ in sliced}
     carried = {path: results[path] for path in paths}, cut(blanks, nobody), states, edit.records
-    whole, slices, states, records = guards.when(edit.when, replace, carried)
+    whole, slices, states, records = conditionals.when(edit.when, replace, carried)
     results = results | whole
     for (_, span), (mask, values) in zip(sliced, slices, strict=True):
         results[span.path] = put(mask, values, results[span.path])
