@@ -11,14 +11,17 @@ from cbopt._core.trees import trainable
 from cbopt._core.validation import FRACTION, check
 from cbopt.optimizers.lifelong.optimizer import LifelongState
 from cbopt.optimizers.lifelong.summary import learnt_scalars
-from cbopt.plasticity.need.summary import consolidate_summary, plastic_summary
+from cbopt.plasticity.need.outputs import listed, output_paths
 from cbopt.plasticity.replacement.reporting import group_reports, unboxed
-from cbopt.units.stats import ActivationStats, activation_stats
+from cbopt.plasticity.summaries import method_scalars
+from cbopt.units.binding import Networks
+from cbopt.units.stats import DORMANT, ActivationStats, activation_stats
 
 __all__ = [
     "dead_share",
     "dormant_share",
     "effective_rank",
+    "output_layer",
     "stable_rank",
     "summary",
     "weight_magnitude",
@@ -33,8 +36,8 @@ def dead_share(activations: ActivationStats | jax.Array, threshold: float = 0.0)
 
     Args:
         activations: statistics, or an array with the units last.
-        threshold: the share of the examples on which such a unit may be nonzero. Dohare et al.
-            call units dormant at 0.01.
+        threshold: the share of the examples on which such a unit may be nonzero. One of Dohare
+            et al.'s figures takes 0.01.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -47,7 +50,9 @@ def dead_share(activations: ActivationStats | jax.Array, threshold: float = 0.0)
     return _share(stats.active <= threshold * stats.count * (1 + 1e-6), stats)
 
 
-def dormant_share(activations: ActivationStats | jax.Array, threshold: float = 0.025) -> jax.Array:
+def dormant_share(
+    activations: ActivationStats | jax.Array, threshold: float = DORMANT
+) -> jax.Array:
     """The share of units whose mean |activation| is at most `threshold` times their layer's.
 
     This is the measure of Sokar et al. and of `cbopt.probe`, and works with any activation.
@@ -127,6 +132,27 @@ def weight_magnitude(params: PyTree) -> jax.Array:
     return jnp.asarray(total) / float(sum(weight.size for weight in weights))
 
 
+def output_layer(params: PyTree, units: Networks | None = None) -> list[str]:
+    """The paths of the tensors that `plastic` takes for the output layer.
+
+    The result of `find_units` knows them. Otherwise it is a layer named `head`, `logits` or
+    `classifier`, or the layer that reads the last of the declared units, or the one whose width no
+    other layer reads. A model with an embedding table and no such layer is taken to have tied them.
+    If the list is empty, `plastic` watches the smallest matrix and treats all layers as hidden,
+    which gains less.
+
+    Args:
+        params: the parameters.
+        units: those that `plastic` gets.
+
+    Examples:
+        >>> import cbopt, jax.numpy as jnp
+        >>> cbopt.diagnostics.output_layer({"w1": jnp.ones((5, 8)), "w2": jnp.ones((8, 3))})
+        ['w2']
+    """
+    return sorted(output_paths(params, listed(units)))
+
+
 def summary(
     *,
     params: PyTree = None,
@@ -140,16 +166,24 @@ def summary(
         activations: by group. Statistics give `<group>/dead_share` and `<group>/dormant_share`.
             An array with the units last also gives `<group>/effective_rank` and
             `<group>/stable_rank`, at the price of a singular value decomposition.
-        state: an optimizer's state. If it replaces units, it gives `<group>/replacements`,
-            `<group>/mean_age` and `<group>/mean_utility`. With `plastic` or `rewind` it gives,
-            under `plastic/`: `evidence`, `alarm_steps` and `growth` for what they saw; `damping`,
-            `pull`, `hidden_pull` and `units_due` for what each rule does now; `total_pull`,
-            `total_hidden_pull` and `replacements` for the whole run; and `active`. With
-            `consolidate` it gives, under `consolidate/`: `tasks_ended`, `steps_in_task` and
-            `firmness`, which is the strength less what has faded.
-            With `lifelong` it gives, under `lifelong/`: `rate`, as a share of the weights' first
-            scale and before any `factor`; `strong_rate`, along the strongest inputs; `decay`; each
-            of these for each tensor, as `rate/<path>`; and `skipped_steps`.
+        state: an optimizer's state. Each method in it gives these, as `<method>/<name>`:
+
+            - `plastic` and `rewind`, under `plastic/`: `evidence`, `alarm_steps`, `growth`,
+              `damping`, `pull`, `hidden_pull`, `total_pull`, `total_hidden_pull`, `units_due`,
+              `replacements` and `active`. Growth is at most 100 steps old.
+            - Any that replaces units, under each group's name: `replacements`, `mean_age` and
+              `mean_utility`.
+            - `consolidate`: `tasks_ended`, `steps_in_task` and `firmness`, which is the strength
+              less what has faded.
+            - `lifelong`: `rate`, as a share of the weights' first scale and before any `factor`;
+              `strong_rate`, along the strongest inputs; `decay`; each of these for each tensor, as
+              `rate/<path>`; and `skipped_steps`.
+            - `shrink_and_perturb`, `selective_reinit` and `normalize_and_project`: `steps_since`
+              they last acted. `reset_layers`: `has_reset`, in the latest step.
+            - `trac`: its `scale`. `average`: its `span` in steps. `accumulate`: the
+              `micro_batches` that wait. `with_edits`: the scalars in its own state.
+            - With their `params`: `l2_init`'s `distance` from its anchor, `regularize_spectrum`'s
+              `largest_singular_value`, and `clip_weights`' `largest_weight`.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp
@@ -174,7 +208,7 @@ def summary(
         scalars[f"{name}/replacements"] = group.replacements.sum()
         scalars[f"{name}/mean_age"] = group.age.mean(dtype=jnp.float32)
         scalars[f"{name}/mean_utility"] = group.utility.mean()
-    return scalars | _lifelong_summary(state) | plastic_summary(state) | consolidate_summary(state)
+    return scalars | _lifelong_summary(state) | method_scalars(state, params)
 
 
 def _lifelong_summary(tree: PyTree) -> dict[str, jax.Array]:

@@ -6,6 +6,7 @@ import pytest
 
 import cbopt
 from cbopt import diagnostics
+from tests.plasticity.methods import METHODS
 from tests.plasticity.networks import eager, mlp, train
 
 
@@ -66,3 +67,21 @@ def test_summary_is_a_flat_dict_of_scalars():
     assert list(diagnostics.summary(params=params, state=optax.EmptyState())) == [
         "weight_magnitude"
     ]
+
+
+@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"keep_params"}))
+def test_every_method_has_a_summary(name):
+    params, units = mlp((4, 6, 3))
+    tx = METHODS[name](optax.sgd(0.1), units)
+    scalars = jax.eval_shape(lambda p: diagnostics.summary(params=p, state=tx.init(p)), params)
+    assert len(scalars) > 1 and all(x.shape == () for x in scalars.values())
+
+
+def test_the_summary_measures_the_present_weights():
+    start, key = {"w": jnp.diag(jnp.array([3.0, 1.0]))}, jax.random.key(0)
+    tx = cbopt.l2_init(cbopt.regularize_spectrum(optax.sgd(0.0), key=key), strength=1.0)
+    now = {"w": 2 * start["w"]}
+    state = jax.lax.fori_loop(0, 9, lambda _, x: tx.update(now, x, now)[1], tx.init(start))
+    scalars = diagnostics.summary(params=now, state=state)
+    assert scalars["l2_init/distance"] == pytest.approx(10**0.5)
+    assert scalars["regularize_spectrum/largest_singular_value"] == pytest.approx(6)

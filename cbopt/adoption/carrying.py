@@ -11,7 +11,7 @@ from cbopt.adoption import arrays, meanings
 from cbopt.adoption.handover import Handover, rows_of
 from cbopt.adoption.ledger import Ledger
 from cbopt.adoption.origins import Origins
-from cbopt.adoption.parts import Entry, Part
+from cbopt.adoption.parts import Entry, Part, below
 from cbopt.plasticity.moments.roles import Role
 
 
@@ -104,7 +104,11 @@ class Carrier:
     def _upgrade(self, saved: Part, new: Part) -> None:
         if not (layout := meanings.earlier_layout(saved, new)):
             return
-        gone = {name: saved.fields[name][""] for name in saved.fields.keys() - new.names}
+        gone = {
+            below(name, rest): entry
+            for name in saved.fields.keys() - new.names
+            for rest, entry in saved.fields[name].items()
+        }
         own = {x.path[len(new.path) :].lstrip("/"): x for x in new.entries}
         carried = {rest: self.ledger.arrays.get(x.path, x.array) for rest, x in own.items()}
         old = {name: jnp.asarray(entry.array) for name, entry in gone.items()}

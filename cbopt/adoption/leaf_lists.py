@@ -58,7 +58,7 @@ def _forms(node: Any) -> Iterator[Form]:
     if isinstance(node, ReplacementState):
         alone = packing.unpacked(node._replace(receipt=None, inner_state=None))
         earlier = alone._replace(inner_state=node.inner_state)
-        packed.append(releases.with_pending(node))
+        packed += releases.earlier_packings(node)
     for fields in (*map(children, packed), *releases.earlier_forms(earlier)):
         yield from _joined(
             {name: [*_forms(x)] if holds_states(name) else [_flat(x)] for name, x in fields.items()}

@@ -22,10 +22,6 @@ def fitted(saved: Field, new: Field) -> Field:
             # About a mean that starts at zero, the magnitude is the deviation's first estimate.
             kept[f"{prefix}deviation"] = saved[f"{prefix}magnitude"]
             missing -= {"deviation", "mean"}
-        if "due" in missing and "gradient" in old:
-            # Only its share of the group's mean is read, and that is near zero for the same units.
-            kept[f"{prefix}outgoing_gradient"] = saved[f"{prefix}gradient"]
-            missing -= {"outgoing_gradient"}
         # All averages share one weight, so none can start again without the others.
         if old - wanted - PENDING or missing & {*AVERAGED_SIGNALS, "utility"}:
             kept = {

@@ -15,6 +15,7 @@ from cbopt.diagnostics import dormant_units, rank_of_spectrum
 from cbopt.health import batches, refit, sums, verdicts
 from cbopt.health.layers import Layer, find_layers
 from cbopt.health.result import Health, Measures, Row
+from cbopt.units.stats import DORMANT
 
 
 def probe(
@@ -25,7 +26,7 @@ def probe(
     earlier: PyTree = None,
     fresh: PyTree = None,
     optimizer: optax.GradientTransformation | None = None,
-    threshold: float = 0.025,
+    threshold: float = DORMANT,
     batch_size: int | None = 1024,
 ) -> Health:
     """Measures, layer by layer, whether a network is losing its ability to learn.

@@ -10,6 +10,9 @@ from jax.typing import ArrayLike
 
 from cbopt._core.validation import check_static_int
 
+DORMANT = 0.025
+"""The share of its layer's mean activity at or below which a unit is dormant (Sokar et al.)."""
+
 
 class ActivationStats(NamedTuple):
     """Sums over a batch, one float32 entry for each unit.

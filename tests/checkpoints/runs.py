@@ -66,6 +66,7 @@ RUNS = {
 }
 # The same runs, in the layouts that 0.3 gave them.
 RUNS |= {f"{name}_2": RUNS[name] for name in ("continual_backprop", "plastic", "selective_reinit")}
+RUNS["plastic_3"] = RUNS["plastic"]  # and in today's
 
 
 def params_of(name):

@@ -30,8 +30,11 @@ from tests.plasticity.methods import METHODS
 HERE = Path(__file__).resolve().parent
 FILES = sorted(HERE.glob("files_*"))
 # All that the manual says is left out. The last is no state of the run, but `params` once more.
-AVERAGES = {"spread", "trend", "level", "stalled", "owed"}
-RETIRED = {"rewind": AVERAGES, "plastic": AVERAGES, "keep_params": {"kernel", "bias"}}
+AVERAGES = {"spread", "trend", "echo", "level", "stalled", "owed"}
+SIGNALS = {"mass", "gradient", "outgoing", "utility"}
+RETIRED = {"rewind": AVERAGES, "plastic": AVERAGES | SIGNALS, "keep_params": {"kernel", "bias"}}
+RETIRED["plastic_2"] = SIGNALS | {"outgoing_gradient", "step", "silence", "due"}
+RETIRED["plastic_2"] |= {"since_pull", "since_collapse", "echo", "owed", "samples", "misses"}
 RETIRED["multi_steps"] = {f"pending_{name}" for name in cbopt.ActivationStats._fields}
 
 
@@ -83,7 +86,8 @@ def test_every_way_of_saving_gives_the_whole_state_or_fails(name, tx):
     saved = leaves_by_path(run["state"])
     found = leaves_by_path(state) | leaves_by_path(unpacked(state))
     gone = {name for x in LAYOUTS for name in x.fields if name not in x.state_type._fields}
-    assert {path.rpartition("/")[2] for path in saved.keys() - found.keys()} <= gone | dropped
+    assert all((gone | dropped) & set(path.split("/")) for path in saved.keys() - found.keys())
+    saved = {path: x for path, x in saved.items() if path.rpartition("/")[2] not in dropped}
     chex.assert_trees_all_equal(*({p: x[p] for p in saved if p in found} for x in (found, saved)))
     others = [cbopt.adopt_state(tx, run["params"], x) for x in (pickled, packed, leaves)]
 
@@ -105,10 +109,15 @@ def test_a_run_under_multi_steps_goes_on_under_accumulate():
     chex.assert_trees_all_equal(after.inner_state, before)
 
 
-def test_rewinds_echo_goes_on_from_its_earlier_place():
-    run = by_orbax()["rewind"]
-    saved = run["state"] | {"echo": np.float32(0.25)}
-    assert cbopt.adopt_state(RUNS["rewind"], run["params"], saved).actions.echo == 0.25
+def test_plastics_findings_go_on_from_their_earlier_places():
+    run = by_orbax()["plastic_2"]
+    old = run["state"]["inner_state"]
+    actions = old["actions"] | {"total_pull": np.float32([7, 2]), "swing": np.float32(1.5)}
+    evidence = old["evidence"] | {"spread": np.float32([0.5, 9]), "log_size": np.log(np.float32(6))}
+    saved = run["state"] | {"inner_state": old | {"actions": actions, "evidence": evidence}}
+    new = cbopt.adopt_state(RUNS["plastic"], run["params"], saved).inner_state
+    assert new.total_pull.tolist() == [7, 2] and new.slope.readings == evidence["readings"]
+    assert (new.slope.usual, new.slope.swing) == pytest.approx((3, 1.5))
 
 
 def test_a_state_whose_layout_has_not_changed_needs_no_adoption():

@@ -272,8 +272,8 @@ def test_clips_and_pulls_inside_a_kernel_match_the_rule(tx, way, monkeypatch):
 
 @pytest.mark.slow
 def test_rewind_damps_alike_inside_a_kernel(monkeypatch):
-    tx, (start, noise) = cbopt.rewind(cbopt.adam(1e-3)), leaves([(700,), (60, 700)])
-    gradients = noise.at[40:].add(1.0)  # The data change, and going back now helps.
+    tx, (start, noise) = cbopt.rewind(cbopt.adam(1e-3)), leaves([(700,), (140, 700)])
+    gradients = noise.at[110:].add(1.0)  # The data change, and going back now helps.
 
     def run(route):
         def body(carry, grad):

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import optax
 
 import cbopt
-from cbopt.plasticity.need.dead_units import ROUND
+from cbopt.plasticity.need.slope import ROUND
+from tests.contract import random_like
 from tests.plasticity.networks import KEY, eager
 
 
@@ -74,14 +75,20 @@ def _primed(name, state):
     if name == "snr":
         return with_signals(state, silence=(1e3, 0), examples=(1e6, 0))
     if name == "plastic":
-        state = with_signals(state, mass=(1, 1), gradient=(0, 1), outgoing_gradient=(0, 1))
+        state = with_signals(state, activity=(-1, 1), pulled=(1, 0), considered=(1, 0))
         last = filled(state.replace_phase, ROUND - 1)
         return state._replace(replace_phase=last, inner_state=_primed("rewind", state.inner_state))
     if name == "consolidate":
         importance = jax.tree.map(jnp.ones_like, state.importance)
         return state._replace(importance=importance, count=filled(state.count, 100))
     if name == "rewind":
-        old = state.actions
-        actions = old._replace(echo=filled(old.echo, 0.1), since_collapse=filled(state.count, 0))
-        return state._replace(anchor=jax.tree.map(jnp.zeros_like, state.anchor), actions=actions)
+        # It pulls in each step whose slope is positive, as that of the contract's gradients is.
+        settled = {"readings": ROUND, "usual": 1e-9, "trend": 1e3}
+        slope = state.slope._replace(
+            **{k: filled(getattr(state.slope, k), x) for k, x in settled.items()}
+        )
+        grads = (random_like(state.anchor, seed) for seed in range(3))
+        anchor = jax.tree.map(lambda x, *own: jnp.zeros_like(x) - sum(own), state.anchor, *grads)
+        growth = filled(state.growth, 4)
+        return state._replace(anchor=anchor, slope=slope, first_growth=growth)
     return state

@@ -9,9 +9,10 @@ import optax
 import pytest
 
 import cbopt
+import cbopt.suite
 from tests.plasticity.networks import KEY, mlp
 
-SEEDS, STEPS = 6, 400
+SEEDS, STEPS = 6, 600
 TIME = np.arange(STEPS)
 
 
@@ -42,7 +43,7 @@ def test_what_the_optimizer_does_not_train_stays_as_it_is():
     def run(start, params, noise):
         def step(carry, now):
             # The task of head a flips. Head b gets zeros, head c gets None, and row 8 is not read.
-            target = now[0] + jnp.where(now[1] < 200, 3, -3) * jnp.cos(jnp.arange(8.0))[:, None]
+            target = now[0] + jnp.where(now[1] < 450, 3, -3) * jnp.cos(jnp.arange(8.0))[:, None]
             grads = jax.grad(lambda p: jnp.mean((outputs(p, jnp.arange(8))[0] - target) ** 2))(
                 carry[0]
             )
@@ -59,12 +60,12 @@ def test_what_the_optimizer_does_not_train_stays_as_it_is():
 
 
 @functools.cache
-def trainer(activation):
+def trainer():
     """From weights, a rate and each batch's loss scale and sign, to test errors and summaries."""
     units, test = mlp((4, 16, 1))[1], draw(200, 4, seed=9)[0]
 
     def loss(p, x, sign=1):
-        output = activation(x @ p["w0"] + p["b0"]) @ p["w1"] + p["b1"]
+        output = jax.nn.relu(x @ p["w0"] + p["b0"]) @ p["w1"] + p["b1"]
         return jnp.mean((output - sign * jnp.sin(x[:, :1])) ** 2)
 
     def run(start, params, x, rate, scales, signs, active):
@@ -81,60 +82,54 @@ def trainer(activation):
     return jax.jit(jax.vmap(run, (0, 0, 0, None, None, None, None)))
 
 
-def train(activation=jax.nn.relu, bias=0.0, rate=0.01, scales=1.0, signs=1.0, active=True):
+def train(bias=0.0, rate=0.01, scales=1.0, signs=1.0, active=True):
     """`bias` is added to the hidden units', whose weights are four times their first size."""
     start = jax.tree.map(lambda *x: np.stack(x), *(mlp((4, 16, 1), s)[0] for s in range(SEEDS)))
     start["w1"] *= 0.1
     params = start | {"w0": 4 * start["w0"], "b0": start["b0"] + np.float32(bias)}
     scales, signs = (np.broadcast_to(np.float32(x), STEPS) for x in (scales, signs))
     active = np.broadcast_to(active, STEPS)
-    return trainer(activation)(start, params, draw(STEPS, 32, 4), rate, scales, signs, active)
+    return trainer()(start, params, draw(STEPS, 32, 4), rate, scales, signs, active)
 
 
 def first(count, value):
     return np.where(np.arange(16) < count, value, 0)
 
 
-@pytest.mark.slow
-def test_dead_units_go_only_where_many_have_died_and_the_layer_trains():
-    def replaced(dead, rate):
-        return train(bias=first(dead, -99), rate=rate)[1]["plastic/replacements"][:, -1].tolist()
-
-    # An eighth goes in each round, until less than three quarters are dead.
-    assert replaced(14, 1e-3) == [4] * SEEDS
-    assert replaced(10, 1e-3) == replaced(14, 0.0) == [0] * SEEDS
+CHANGE = np.where(TIME < 450, 1, -9)
 
 
-@pytest.mark.slow
-def test_no_round_makes_a_working_network_worse():
-    (cured, said), (plain, _) = (train(bias=first(13, -99), active=x) for x in (True, TIME < 99))
-    assert (said["plastic/replacements"][:, 99] == 2).all()
-    np.testing.assert_allclose(cured[:, 99], plain[:, 99], rtol=1e-3)
-    # Saturated units serve as a bias, so they stay while the network works.
-    assert not train(jnp.tanh, first(13, 99))[1]["plastic/replacements"].any()
+def test_dormant_units_go_only_after_a_change_and_where_the_layer_trains():
+    def replaced(**given):
+        return train(bias=first(10, -99), **given)[1]["plastic/replacements"][:, -1]
+
+    assert replaced(signs=CHANGE, rate=3e-3).max() >= 10
+    assert not replaced(rate=3e-3).any() and not replaced(signs=CHANGE, rate=0.0).any()
 
 
-def test_saturated_units_go_when_the_data_change():
-    _, said = train(jnp.tanh, first(13, 99), signs=np.where(TIME < 250, 1, -3))
-    assert (said["plastic/replacements"][:, 250] == 0).all()
-    assert (said["plastic/replacements"][:, -1] >= 2).all()
+def test_a_replacement_leaves_the_outputs_as_they_were():
+    (cured, said), (plain, _) = (
+        train(bias=first(10, -99), rate=3e-3, signs=CHANGE, active=x) for x in (True, TIME != 499)
+    )
+    assert said["plastic/replacements"][:, 499].max() >= 10
+    np.testing.assert_allclose(cured[:, 499], plain[:, 499], rtol=1e-3)
 
 
 @pytest.mark.parametrize(
     "event",
     [
-        {"signs": np.where(TIME == 250, 1e9, 1)},
-        {"signs": np.where(TIME == 250, -1e6, 1)},
-        {"scales": np.where(TIME == 250, 1e12, 1)},
-        {"scales": np.where(TIME < 250, 1, 1e-3)},
-        {"scales": np.where(TIME < 250, 1e-2, 1)},
+        {"signs": np.where(TIME == 450, 1e9, 1)},
+        {"signs": np.where(TIME == 450, -1e6, 1)},
+        {"scales": np.where(TIME == 450, 1e12, 1)},
+        {"scales": np.where(TIME < 450, 1, 1e-3)},
+        {"scales": np.where(TIME < 450, 1e-2, 1)},
     ],
 )
 def test_neither_a_wild_batch_nor_the_scale_of_the_loss_has_a_lasting_effect(event):
     (cured, said), (plain, _) = (train(rate=3e-3, active=x, **event) for x in (True, False))
     assert cured[:, -50:].mean() < 1.05 * plain[:, -50:].mean()
     assert not said["plastic/replacements"].any()
-    _, changed = train(rate=3e-3, signs=np.where(TIME < 250, 1, -1))
+    _, changed = train(rate=3e-3, signs=np.where(TIME < 450, 1, -1))
     pulled, needed = (x["plastic/total_pull"][:, -1].mean() for x in (said, changed))
     assert pulled < 0.2 * needed
 
@@ -150,4 +145,23 @@ def test_a_batch_that_is_not_finite_spoils_no_record(odd):
     step = lambda carry, grads: (cbopt.step(tx, *carry, grads), None)  # noqa: E731
     end = jax.lax.scan(step, (learnt, tx.init(params)), grads)[0]
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(end))
-    assert end[1].inner_state.evidence.readings == 29
+    assert end[1].inner_state.slope.readings == 29
+
+
+@pytest.mark.sweep
+def test_on_a_table_with_an_unscaled_column_it_revives_no_units(tmp_path):
+    """Units die there of the large inputs, and so would new ones, after spoiling the output."""
+    rng, rows = np.random.default_rng(0), 96_000
+    hour, day = np.arange(rows) // 64 % 14, rng.normal(size=rows)[np.arange(rows) // 896]
+    x = np.column_stack(
+        [rng.gamma(2, 520, rows), hour + 6, np.eye(16)[rng.integers(16, size=rows)]]
+    )
+    is_late = rng.random(rows) < 1 / (1 + np.exp(2.1 - 0.1 * hour - 0.9 * day))
+    np.savez(tmp_path / "flights_delay.npz", x=x, y=is_late.astype(int))
+    settings = {"data": tmp_path, "scaling": "none", "learning_rate": 0.01, "weight_decay": 0.0}
+    plain, cured = (
+        cbopt.suite.run("flights_delay", method, **settings)
+        for method in (None, lambda inner, units, key: cbopt.plastic(inner, units, key=key))
+    )
+    assert cured["dead_share"][:, -1].min() > 0.4 and not cured["replacements"].any()
+    assert np.median(cured["score"]) < np.median(plain["score"]) + 0.01

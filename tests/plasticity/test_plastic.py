@@ -15,7 +15,6 @@ import pytest
 import cbopt
 import cbopt.suite
 from cbopt.plasticity import stacking
-from cbopt.plasticity.need.outputs import output_paths
 from tests.contract import ROUTES
 from tests.marks import few
 from tests.plasticity.networks import KEY, mlp
@@ -25,11 +24,11 @@ LEARNT = {"body": 3.5 * START["body"], "head": 3 * START["head"]}
 
 
 def stream(steps=200):
-    """Noise, with a change of task at step 100, and of scale at 150."""
+    """Noise, with a change of task at step 120, and of scale at 170."""
     rng = np.random.default_rng(0)
     grads = {p: rng.normal(size=(steps, *x.shape)).astype(np.float32) for p, x in START.items()}
-    grads["head"][100:110] += 4
-    grads["head"][150:] *= 30
+    grads["head"][120:130] += 4
+    grads["head"][170:] *= 30
     grads["body"][:, 2] = 0
     return grads
 
@@ -46,35 +45,22 @@ def trajectory(tx, grads, params=LEARNT, start=START, route="step"):
 
 def rewind_in_numpy(grads, learning_rate):
     weights = {p: x.astype(float) for p, x in LEARNT.items()}
-    square, last, mean, usual, echo, owed = np.zeros(2), np.zeros(2), np.zeros(2), None, 0.0, 0.0
-    swing, pulled_at = 0.0, -np.inf
+    square, trend, swing = None, 0.0, 0.0
     for t in range(1, len(grads["head"]) + 1):
         grad = {p: g[t - 1] for p, g in grads.items()}
-        terms = grad["head"] * (weights["head"] - START["head"])
-        size = np.abs(terms).sum()
-        usual = usual or size
-        excess = np.clip(size / usual, np.exp(-3), np.exp(3))
-        h = terms.sum() / size * np.array([excess, 1])
-        most = np.where(abs(last) >= 2, 10, 2)
-        last = z = np.clip(h / square**0.5, -most, most) if t > 20 else np.zeros(2)
-        counted = np.minimum(z * z, 16) * square if t > 20 else h * h
-        square = square + (counted - square) / min(t, 1000)
-        usual *= excess ** (1 if z[0] < -4 else 1 / min(t, 100))
-        mean = 0.75 * mean + 0.25 * z
-        evidence = min(z[0], mean[0]) * (mean[1] > 0.7)
-        is_alarm = evidence > (1 if t - pulled_at <= 2000 else 3)
-        steps = {p: -learning_rate * g / (z[0] if is_alarm else 1) ** 0.5 for p, g in grad.items()}
+        h = np.sum(grad["head"] * (weights["head"] - START["head"]))
+        square = square or h * h
+        z = np.clip(h / square**0.5, -4, 4) if t > 100 else 0
+        square += (min(h * h, 16 * square) - square) / min(t, 100)
+        trend = 0.75 * trend + 0.25 * z
+        swing = max(0.999 * swing, -trend)
+        evidence = min(z, trend) / max(swing, 1)
+        steps = {p: -learning_rate * g / (z if evidence > 1.5 else 1) for p, g in grad.items()}
         growth = np.linalg.norm(weights["body"]) / np.linalg.norm(START["body"])
         weights = {p: weights[p] + steps[p] for p in weights}
-        swing = max(0.999 * swing, -mean[0])
-        bar = max(1.5, 3 * swing - 1.5)
-        r, owed, echo = 0.1 * np.clip(evidence - bar, 0, 1), owed + echo, 0.9995 * echo
-        if r > 0 or owed >= 0.002:
-            for p in [p for p, least in (("head", 2), ("body", 3)) if growth > least]:
-                bound = 30 * abs(steps[p])
-                weights[p] += np.clip((r + owed) * (START[p] - weights[p]), -bound, bound)
-            owed, echo = 0.0, echo + r * (growth > 2) / 2000
-            pulled_at = t if r > 0 and growth > 2 else pulled_at
+        for p in [p for p, least in (("head", 2), ("body", 3)) if growth > least]:
+            share, bound = 0.2 * np.clip(evidence - 1.5, 0, 1), 30 * abs(steps[p])
+            weights[p] += np.clip(share * (START[p] - weights[p]), -bound, bound)
         yield {p: x.copy() for p, x in weights.items()}
 
 
@@ -85,7 +71,7 @@ def test_rewind_follows_its_rule(route):
     chex.assert_trees_all_close(found, expected, atol=1e-4)
     # The hidden layer goes back until it is three times its first size, and the head goes on.
     assert 0 < said["plastic/total_hidden_pull"][-1] < said["plastic/total_pull"][-1]
-    assert said["plastic/evidence"][105] > 1 > said["plastic/damping"][105]
+    assert said["plastic/evidence"][124] > 1 > said["plastic/damping"][124]
     np.testing.assert_allclose(said["plastic/pull"].sum(), said["plastic/total_pull"][-1], 1e-5)
 
 
@@ -96,15 +82,15 @@ def test_a_swing_the_other_way_raises_the_bar_for_a_while():
     def pulls(swing_at):
         grads = stream(4000)
         grads["head"] = np.random.default_rng(1).normal(size=(4000, 4, 2)).astype(np.float32)
-        grads["head"][swing_at : swing_at + 10] = -0.9
+        grads["head"][swing_at : swing_at + 10] = -2
         grads["head"][3900:3910] = 1.5
         found, said = trajectory(cbopt.rewind(optax.sgd(1e-3)), grads)
-        assert said["plastic/evidence"][3909] > 3
+        assert said["plastic/evidence"][3900:3910].max() > 0.5
         return grads, found, said["plastic/pull"][3900:3910].sum()
 
-    assert pulls(swing_at=3800)[2] == 0
+    assert pulls(swing_at=3700)[2] == 0
     assert pulls(swing_at=1000)[2] > 0.5
-    grads, found, partly = pulls(swing_at=3400)
+    grads, found, partly = pulls(swing_at=3150)
     *_, expected = rewind_in_numpy(grads, 1e-3)
     assert 0 < partly < 0.5
     chex.assert_trees_all_close({p: x[-1] for p, x in found.items()}, expected, atol=1e-4)
@@ -124,13 +110,45 @@ def test_a_layer_that_began_tiny_may_grow_to_an_ordinary_size():
     assert said["plastic/growth"].max() < 1.1 and said["plastic/total_pull"][-1] == 0
 
 
+def test_growth_is_current_without_an_alarm():
+    grads = {p: np.zeros((200, *x.shape), np.float32) for p, x in START.items()}
+    grads["body"][:150] = -START["body"]
+    _, said = trajectory(cbopt.rewind(optax.sgd(4 / 150)), grads, START)
+    assert (
+        said["plastic/growth"][-1] == pytest.approx(5, 1e-4) and not said["plastic/alarm_steps"][-1]
+    )
+
+
+def test_trained_weights_have_grown_already_and_large_fresh_ones_have_not():
+    rng = np.random.default_rng(0)
+    fresh = {"w1": rng.normal(size=(32, 64)), "w2": rng.normal(size=(64, 4))}
+    fresh = jax.tree.map(np.float32, fresh | {"b1": np.zeros(64), "b2": np.ones(4)})
+    trained = fresh | {"w1": fresh["w1"] * np.float32(np.arange(64) % 2)}  # Half have died.
+    init = jax.jit(cbopt.rewind(optax.sgd(0.1)).init)
+    chex.assert_trees_all_equal((init(fresh).anchor, init(fresh).growth), (fresh, 1))
+    # He's initializer gives a mean square of 2 / fan-in.
+    growth = {p: np.sqrt(np.mean(x**2) * len(x) / 2) for p, x in trained.items()}
+    expected = trained | {"w2": trained["w2"] / growth["w2"]}, growth["w1"]
+    chex.assert_trees_all_close((init(trained).anchor, init(trained).growth), expected, rtol=1e-5)
+    normed = [init(fresh | {"scale": np.float32(x)}).growth for x in ([1, 1], [1, 1.2])]
+    assert normed == pytest.approx([1, np.sqrt(np.mean(fresh["w1"] ** 2) * 16)], 1e-5)
+
+
+def test_the_inner_optimizers_state_is_found_and_set_by_name():
+    params, units = mlp()
+    tx = cbopt.plastic(optax.inject_hyperparams(optax.adam)(0.5), units, key=KEY)
+    state = optax.tree.set(jax.eval_shape(tx.init, params), learning_rate=0.25)
+    assert optax.tree.get(state, "learning_rate") == 0.25
+    chex.assert_trees_all_equal_shapes(optax.tree.get(state, "ScaleByAdamState").mu, params)
+
+
 def collapsed():
-    """Arguments of `trajectory` with which every rule of `plastic` acts."""
+    """Arguments of `trajectory` with which every rule of `plastic` acts, on nine dormant units."""
     params, units = mlp((3, 12, 2))
     rng = np.random.default_rng(0)
-    grads = {p: rng.normal(size=(150, *x.shape)).astype(np.float32) for p, x in params.items()}
+    grads = {p: rng.normal(size=(550, *x.shape)).astype(np.float32) for p, x in params.items()}
     grads["w0"][:, :, 3:] = grads["w1"][:, 3:] = 0
-    grads["w1"][50:60, :3] += 4
+    grads["w1"][450:470, :3] += 4
     return units, (grads, {p: x + 3 for p, x in params.items()}, params)
 
 
@@ -147,7 +165,7 @@ def test_the_scale_of_the_loss_does_not_matter(scale):
         for factor in (1.0, scale)
     )
     chex.assert_trees_all_close(found, expected, atol=1e-4)
-    assert said["plastic/replacements"][-1] == 2 and said["plastic/total_pull"][-1] > 0.3
+    assert said["plastic/replacements"][-1] == 9 and said["plastic/total_pull"][-1] > 0.3
 
 
 @functools.cache
@@ -155,7 +173,7 @@ def two_seeds(route, most_entries):
     """The second seed has no alarm. The last tensor is in no group of units."""
     units, (grads, params, start) = collapsed()
     grads, params, start = (x | {"scale": x["b1"]} for x in (grads, params, start))
-    calm = grads | {"w1": np.abs(grads["w1"]) * (-1) ** np.arange(150)[:, None, None]}
+    calm = grads | {"w1": np.abs(grads["w1"]) * (-1) ** np.arange(550)[:, None, None]}
     both = jax.tree.map(lambda *x: np.stack(x, dtype=np.float32), grads, calm)
     tx = cbopt.plastic(cbopt.adam(0.01), units, key=KEY)
     with mock.patch.object(stacking, "MOST_ENTRIES", most_entries):
@@ -167,7 +185,7 @@ def two_seeds(route, most_entries):
 def test_large_tensors_take_a_cheaper_way_to_the_same_result(route):
     _, said = expected = two_seeds("step", stacking.MOST_ENTRIES)
     chex.assert_trees_all_close(two_seeds(route, 0), expected, atol=1e-5)
-    assert said["plastic/replacements"][:, -1].all()
+    assert said["plastic/replacements"][:, -1].tolist() == [9, 0]
     assert (said["plastic/total_hidden_pull"][:, -1] > 0).tolist() == [True, False]
 
 
@@ -182,22 +200,24 @@ def test_inactive_it_changes_nothing_and_says_what_it_would_do():
     found, said = watched(False)
     chex.assert_trees_all_equal(found, plain)
     assert said["plastic/total_pull"][-1] > 0.3 and said["plastic/damping"].min() < 0.5
-    assert (said["plastic/units_due"][-1], said["plastic/replacements"][-1]) == (2, 0)
-    assert watched(True)[1]["plastic/replacements"][-1] == 2
+    assert (said["plastic/units_due"][-1], said["plastic/replacements"][-1]) == (9, 0)
+    assert watched(True)[1]["plastic/replacements"][-1] == 9
 
 
 def test_a_schedule_turns_it_on():
-    tx = cbopt.rewind(optax.sgd(0.02), active=lambda count: count >= 105)
+    tx = cbopt.rewind(optax.sgd(0.02), active=lambda count: count >= 124)
     (found, said), (plain, _) = (trajectory(x, stream()) for x in (tx, optax.sgd(0.02)))
-    assert np.flatnonzero((found["head"] != plain["head"]).any((1, 2)))[0] == 105
-    assert said["plastic/active"].tolist() == [0] * 105 + [1] * 95
+    assert np.flatnonzero((found["head"] != plain["head"]).any((1, 2)))[0] == 124
+    assert said["plastic/active"].tolist() == [0] * 124 + [1] * 76
 
 
-def test_switched_on_after_a_change_it_repeats_no_pull_that_it_never_made():
-    grads = stream()
-    grads["head"][150:] /= 30
-    _, said = trajectory(cbopt.rewind(optax.sgd(0.02), active=lambda count: count >= 130), grads)
-    assert said["plastic/pull"][:130].sum() > 0.3 and not said["plastic/pull"][130:].any()
+@pytest.mark.slow
+def test_switched_on_after_a_change_it_does_not_act_on_pulls_that_it_never_made():
+    units, run = collapsed()
+    tx = cbopt.plastic(optax.sgd(0.01), units, key=KEY, active=lambda count: count >= 490)
+    (found, said), (plain, _) = (trajectory(x, *run) for x in (tx, optax.sgd(0.01)))
+    assert said["plastic/total_pull"][489] > 1
+    chex.assert_trees_all_close(found, plain, atol=1e-6)
 
 
 @pytest.mark.slow
@@ -242,7 +262,7 @@ BLOCK = {"qkv": (16, 48), "merge": (16, 16), "up": (16, 64), "down": (64, 16)}
     ],
 )
 def test_the_tree_shows_the_output_layer(build, expected):
-    assert output_paths(build(), []) == expected
+    assert cbopt.diagnostics.output_layer(build()) == sorted(expected)
 
 
 def test_units_show_the_output_layer_where_the_tree_does_not():
@@ -250,7 +270,8 @@ def test_units_show_the_output_layer_where_the_tree_does_not():
     found = cbopt.find_units(
         lambda p, x: jnp.tanh(jnp.tanh(x @ p["c"]) @ p["a"]) @ p["b"], params, jnp.ones(8)
     )
-    assert output_paths(params, [found]) == output_paths(params, [None, dict(found)]) == {"b"}
+    for units in (found, [None, dict(found)]):
+        assert cbopt.diagnostics.output_layer(params, units) == ["b"]
 
 
 @pytest.mark.slow
@@ -299,10 +320,36 @@ def test_plastic_keeps_fitting_random_labels(tmp_path):
 
 @pytest.mark.slow
 def test_inside_sam_it_takes_every_second_gradient():
-    units, (grads, params, _) = collapsed()
+    units, (grads, params, start) = collapsed()
     tx = cbopt.plastic(optax.sgd(0.01), units, key=KEY)
     twice = jax.tree.map(lambda x: x.repeat(2, 0), grads)
-    found, said = trajectory(optax.contrib.sam(tx, optax.sgd(0.1)), twice, params, params, "update")
-    expected, _ = trajectory(tx, grads, params, params)
+    found, said = trajectory(optax.contrib.sam(tx, optax.sgd(0.1)), twice, params, start, "update")
+    expected, _ = trajectory(tx, grads, params, start)
     chex.assert_trees_all_close(jax.tree.map(lambda x: x[1::2], found), expected, atol=1e-4)
     assert said["plastic/replacements"][-1] > 0
+
+
+@pytest.mark.sweep
+def test_added_to_a_network_that_has_grown_it_restores_learning():
+    params, units = mlp((8, 32, 32, 4))
+    x = np.random.default_rng(0).normal(size=(64, 8)).astype(np.float32)
+    labels = np.random.default_rng(1).integers(4, size=(12, 64)).repeat(500, 0)
+
+    def loss(p, y):
+        h = jax.nn.relu(jax.nn.relu(x @ p["w0"] + p["b0"]) @ p["w1"] + p["b1"])
+        return optax.softmax_cross_entropy_with_integer_labels(h @ p["w2"] + p["b2"], y).mean()
+
+    def train(tx, params, labels):
+        def step(run, y):
+            value, grads = jax.value_and_grad(loss)(run[0], y)
+            return cbopt.step(tx, *run, grads), value
+
+        return jax.lax.scan(step, (params, tx.init(params)), labels)
+
+    adam = optax.adam(0.03)
+    (grown, _), _ = train(adam, params, labels[:2000])
+    (_, plain), ((_, state), cured) = (
+        train(tx, grown, labels[2000:]) for tx in (adam, cbopt.plastic(adam, units, key=KEY))
+    )
+    assert cbopt.diagnostics.summary(state=state)["plastic/total_pull"] > 1
+    assert cured[2000:].mean() < 0.7 * plain[2000:].mean()

@@ -1,6 +1,7 @@
 """Stacks and slices change what a reset costs, and nothing that it does."""
 
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -111,26 +112,30 @@ CLIP = optax.clip_by_global_norm(1.0)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
-    ("build", "route", "conditionals", "sums"),
+    ("row", "build", "sums"),
     [
-        (lambda _: cbopt.adamw(0.1, state_dtype=jnp.bfloat16, rounding="stochastic"), "step", 0, 0),
-        (lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), "step", 0, 3),
-        (lambda units: eager(ADAM, units, sample_every=8), "step", 1, 0),
-        (lambda _: cbopt.plastic(ADAM, key=KEY), "update", 1, 2),
-        (lambda units: cbopt.plastic(ADAM, units, key=KEY), "update", 1, 2),  # of the output layer
-        (lambda units: cbopt.plastic(ADAM, units, key=KEY), "step", 2, 2),
+        ("adamw", lambda _: cbopt.adamw(0.1, state_dtype=jnp.bfloat16, rounding="stochastic"), 0),
+        ("l2_init", lambda _: cbopt.l2_init(cbopt.adamw(0.1, clip=CLIP), strength=0.1), 3),
+        ("continual_backprop", lambda units: eager(ADAM, units, sample_every=8), 0),
+        ("plastic", lambda _: cbopt.plastic(ADAM), 1),  # of the output layer
+        ("plastic", lambda units: cbopt.plastic(ADAM, units, key=KEY), 1),
     ],
 )
-def test_what_a_quiet_step_runs_on_a_gpu(build, route, conditionals, sums, monkeypatch):
+def test_a_quiet_step_on_a_gpu_is_as_the_manual_says(row, build, sums, route, monkeypatch):
     """Conditionals that every step meets, and sums over three matrices before their one pass."""
+    page = (Path(__file__).resolve().parents[2] / "docs/performance.md").read_text()
+    table = page.partition("| Conditionals through `update` | Through `step` |")[2]
+    cells = re.search(rf"^\| `{row}`[^|]*\| (\d) \| (\d) \| (\d)", table, re.MULTILINE).groups()
     monkeypatch.setenv("CBOPT_CPU_KERNELS", "0")
     params, units = mlp((150,) * 4)
     activations = dict.fromkeys(units, jnp.ones((1, 150)))
     text = exported(build(units), params, route, activations=activations)
     outermost = re.findall(r"^    %.*", text.partition("func.func private")[0], re.MULTILINE)
-    assert sum("stablehlo.case" in line for line in outermost) == conditionals
+    assert sum("stablehlo.case" in line for line in outermost) == int(cells[route == "step"])
     assert sum("stablehlo.reduce" in x and "(tensor<150x150x" in x for x in outermost) == sums
+    assert sums // 3 == int(cells[2])
 
 
 def test_plastic_writes_out_no_updates():

@@ -1,13 +1,12 @@
 """`plastic`: the recommended cure, with nothing to tune."""
 
-from typing import Any
-
 import jax
 import optax
 
 from cbopt._core.trees import Mask
 from cbopt.plasticity.methods.rewind import Active, Rewind
-from cbopt.plasticity.need import dead_units
+from cbopt.plasticity.need import dormant_units, slope
+from cbopt.plasticity.need.outputs import listed
 from cbopt.plasticity.pipeline import wrap
 from cbopt.plasticity.replacement.records import Chooser
 from cbopt.plasticity.reset import noise
@@ -28,8 +27,10 @@ def plastic(
 
     It needs no activations, task boundaries or loss values, and ignores the loss's scale. It is
     `rewind`, which damps the gradient when the data change, and takes the weights of a network
-    that has grown part of the way back to their start. With `units` it also replaces dead units,
-    in layers where many have died. `cbopt.diagnostics.summary(state=state)` says what it did.
+    that has grown part of the way back to their start. With `units` it also replaces, every 100
+    steps, each unit that has stayed dormant while those pulls added up to the whole way back. It
+    reads a unit's activity off the gradient of its outgoing weights, in every fourth step.
+    `cbopt.diagnostics.summary(state=state)` says what it did.
 
     Args:
         inner: any optax optimizer.
@@ -58,17 +59,15 @@ def plastic(
         return wrap(inner, Rewind(mask=mask, active=active))
     if key is None:
         raise ValueError("To replace units, plastic needs a key, such as key=jax.random.key(0).")
-    revival = dead_units.Revival(
+    revival = dormant_units.Revival(
         label="plastic",
         networks=candidates(units),
-        rater=dead_units.Responses(),
+        rater=dormant_units.Activity(),
         chooser=Chooser(),
         key=key,
-        replace_every=dead_units.ROUND,
-        sample_every=dead_units.SAMPLE_EVERY,
+        replace_every=slope.ROUND,
+        sample_every=slope.FEW_STEPS,
         initial=initial,
         mask=mask,
     )
-    # As they were given, since find_units' own type also says which layer is the output.
-    networks: Any = units if isinstance(units, list | tuple) else [units]
-    return wrap(wrap(inner, Rewind(mask=mask, active=active, networks=networks)), revival)
+    return wrap(wrap(inner, Rewind(mask=mask, active=active, networks=listed(units))), revival)

@@ -1,1 +1,1 @@
-"""What `plastic` and `rewind` wait for: a change in the data, and a network that is ill."""
+"""What `plastic` and `rewind` wait for: a change in the data, and a network that has grown."""

@@ -1,4 +1,4 @@
-"""Whether what was learnt has become wrong, from the gradients alone."""
+"""Whether a task has ended, from the gradients alone, for `consolidate`."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _AGREEMENT = 0.7
 
 
 class Evidence(NamedTuple):
-    """Running averages of the slope h = Σ g·(θ − θ₀), and of its size Σ|g·(θ − θ₀)|.
+    """Running averages of the slope h = Σ g·θ, and of its size Σ|g·θ|.
 
     Pairs hold two views of h. Over the usual size, it says how wrong the network is. Over the
     batch's own size, it is blind to the scale of the loss, which therefore raises no alarm.

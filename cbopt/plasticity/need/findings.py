@@ -1,10 +1,8 @@
-"""What other methods make known to `rewind`."""
+"""What `rewind` and its neighbours make known to each other."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from cbopt._core.paths import PyTree, leaves_by_path
 from cbopt._core.storage import scaled, widen
@@ -12,14 +10,15 @@ from cbopt._core.storage import scaled, widen
 _SLIGHT = 0.01  # the importance of a weight that `rewind` may take half of the way
 
 
-class Collapse(NamedTuple):
-    """From `plastic`'s replacements: by stack, the units that the latest round found should go."""
+class Pull(NamedTuple):
+    """From `rewind`: the share of the way back in this step, and whether it acts on that."""
 
-    due: Sequence[jax.Array]
+    share: jax.Array
+    is_active: jax.Array
 
     @property
-    def stands(self) -> jax.Array:
-        return jnp.array([x.any() for x in self.due], bool).any()
+    def moves(self) -> jax.Array:
+        return self.is_active & (self.share > 0)
 
 
 class Protection(NamedTuple):

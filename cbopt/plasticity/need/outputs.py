@@ -7,7 +7,7 @@ import numpy as np
 
 from cbopt._core.paths import PyTree, folder, leaves_by_path
 from cbopt._core.tree_reading import read_tree
-from cbopt.units.binding import matched
+from cbopt.units.binding import Networks, matched
 from cbopt.units.declare import Units
 from cbopt.units.finding import reasons
 from cbopt.units.finding.result import FoundUnits
@@ -39,6 +39,13 @@ def output_paths(params: PyTree, networks: Sequence[Mapping[str, Units] | None])
     folders = collections.Counter(folder(path) for path in matrices)
     own_folders = {folder(path) for path in found if folders[folder(path)] == 1} - {""}
     return found | {path for path in shown if folder(path) in own_folders}
+
+
+def listed(units: Networks | None) -> Sequence[Mapping[str, Units] | None]:
+    """Each network's units as they were given, since `find_units`' own type knows the output."""
+    if isinstance(units, Mapping):
+        return [units]
+    return units or []
 
 
 def _roles(units: Mapping[str, Units]) -> tuple[set[str], set[str]]:

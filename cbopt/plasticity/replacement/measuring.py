@@ -14,7 +14,7 @@ from cbopt.plasticity.step import Step
 from cbopt.units.layout import Group, Span
 
 Tensor = Callable[[str], jax.Array]
-_OUTGOING = ("outgoing", "outgoing_gradient", "step")
+_OUTGOING = ("activity", "outgoing", "outgoing_gradient", "step")
 
 
 def of_weights(
@@ -62,7 +62,8 @@ def _tensor(step: Step, signal: str) -> Tensor:
     def change(path: str) -> jax.Array:
         return widen(step.weight(path)) - widen(step.old[path])
 
-    return {"gradient": grad, "outgoing_gradient": product, "step": change}.get(signal, step.weight)
+    tensors = {"activity": grad, "gradient": grad, "outgoing_gradient": product, "step": change}
+    return tensors.get(signal, step.weight)
 
 
 def _summed(group: Group, signal: str, tensor: Tensor, shards: Mapping[str, Shard]) -> jax.Array:
