@@ -85,6 +85,7 @@ PARTS = [
     _without("growth of the scale", push=1e3),
     _without("weight decay", mask=False),
     _without("the hold", hold=0.0),
+    _without("the surge", surge=0.0),
     _without("a largest step", largest=1.0),
     _without("a long memory", long=100.0),
     _without("a short memory", short=1000.0),

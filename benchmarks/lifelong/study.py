@@ -22,6 +22,7 @@ class Study:
     folder: object
     seeds: int
     start: float = 0.0
+    average: object = np.mean
 
     def curves(self, build, seeds=None, **numbers):
         """Seeds × the online and the held-out metric × tasks."""
@@ -32,7 +33,7 @@ class Study:
 
     def scores(self, build, seeds=None, **numbers):
         curves = self.curves(build, seeds, **numbers)[:, 0]
-        return curves[:, int(self.start * curves.shape[1]) :].mean(1)
+        return self.average(curves[:, int(self.start * curves.shape[1]) :], 1)
 
     def cost(self, scores):
         """Lower is better, and a run that diverged is worst."""

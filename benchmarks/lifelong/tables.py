@@ -83,7 +83,7 @@ def real_tables(study):
 
 
 def raw_tables(study):
-    """Unscaled columns, and what `standardizer` adds: online loss"""
+    """Unscaled columns, and what `standardizer` adds: online loss in the median stretch"""
     yield [
         "Stream",
         "AdamW, raw",
@@ -94,6 +94,8 @@ def raw_tables(study):
     for name in TABLES:
         if name != "retail_next_item":  # Its inputs are all between 0 and 1.
             both = [study(name, 5, scaling=scaling) for scaling in ("none", "running")]
+            # A mean would be that of the first steps, or of one wild row.
+            both = [dataclasses.replace(own, average=np.median) for own in both]
             scores = [x for own in both for x in (_best_adamw(own)[0], own.scores(lifelong))]
             yield [name, *map(_cell, scores)]
 

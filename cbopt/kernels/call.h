@@ -48,7 +48,7 @@ struct LifelongCall {
     float short_memory, long_memory, youth, largest, faint, hold, least_scale, push;
   };
   struct Now {
-    float gain, renews, log_rate, factor, speed, kept, lead_kept;
+    float gain, renews, log_rate, factor, surge, speed, kept, lead_kept;
   };
 
   void* pool;

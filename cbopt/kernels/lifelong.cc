@@ -175,21 +175,21 @@ class Step {
       });
     }
     const float rate = Rate(0);
-    float decay = 0, hold = 0;
+    float shrink = 0, again = 0;  // The shares of the weights in the update, and in the trail too.
     if (call_.log_decay) {
-      decay = length * rate * std::exp(*call_.log_decay);
-      hold = length * c_.hold * call_.now.factor * rate * rate;
+      const float hold = c_.hold * call_.now.factor * rate, surge = call_.now.surge * rate;
+      shrink = length * rate * (std::exp(*call_.log_decay) + hold + surge);
+      again = length * rate * (hold - surge);
     }
-    return is_turned_ ? Write<true>(along, decay, hold) : Write<false>(along, decay, hold);
+    return is_turned_ ? Write<true>(along, shrink, again) : Write<false>(along, shrink, again);
   }
 
   template <bool kIsTurned>
-  Thin Write(const Thin& along, float decay, float hold) const {
+  Thin Write(const Thin& along, float shrink, float again) const {
     const float* by_stored_row = (kIsTurned ? by_column_ : by_row_)[0];
     const float* by_stored_column = (kIsTurned ? by_row_ : by_column_)[0];
-    const auto visit = [&, call = call_](Block block, Thin& sums) {
+    const auto visit = [&, shrink, again, call = call_](Block block, Thin& sums) {
       const float kept = call.now.kept, gain = call.now.gain;
-      const float shrink = decay + hold, again = hold;
       const float *grad = call.grad, *param = call.param;
       float *trail = call.trail, *result = call.result;
       const bool is_additive = call.is_additive;

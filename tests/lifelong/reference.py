@@ -9,7 +9,7 @@ class Tensor:
     def __init__(self, weights):
         self.weights, (n, m) = np.array(weights, float), weights.shape
         k = min(8, n // 2)
-        self.scale = max(np.sqrt(np.mean(self.weights**2)), min(0.1, n**-0.5))
+        self.scale = max(np.sqrt(np.mean(self.weights**2)), min(0.2, n**-0.5))
         self.basis = np.array([np.cos(np.pi * i * (np.arange(n) + 0.5) / n) for i in range(k)])
         self.basis = (
             self.basis.reshape(k, n) / np.linalg.norm(self.basis.reshape(k, n), axis=1)[:, None]
@@ -31,9 +31,10 @@ class Tensor:
         self.lead = turn @ self.lead
         self.basis, self.pull, self.strength = found, turn @ self.pull, turn**2 @ self.strength
 
-    def step(self, g, t, shared_rate, fading, delay):
+    def step(self, g, t, shared_rate, present, recent, delay):
         """Returns the slope along the trail."""
         n, share = len(g), max(1 / 100, 3 / (t + 2))
+        fading = np.clip(recent, 0.01, 1) ** 0.5
         projections = [np.outer(q, q) for q in self.basis]
         others = np.eye(n) - sum(projections)
         rows, columns = np.mean((others @ g) ** 2, 1), np.mean(g**2, 0)
@@ -55,8 +56,7 @@ class Tensor:
         hold = fading * rates[0] ** 2 / 4 * self.weights
         step += rates[0] * self.decay * self.weights + hold
         size = (by_row**2 @ rows + by_top**2 @ tops) / n * (by_column**2 @ columns) / columns.sum()
-        most = 0.15 if n == 1 else 0.05
-        length = -fading * min(1, most / np.sqrt(size))
+        length = -fading * min(1, 0.05 / np.sqrt(size))
 
         slope = np.vdot(g, self.trail)
         slopes = [np.vdot(others @ g, self.trail), *np.diag(self.basis @ g @ self.lead.T)]
@@ -64,14 +64,16 @@ class Tensor:
         self.spreads += max(1 / 1000, 3 / (t + 2)) * (slopes**2 - self.spreads)
         votes, speed = -slopes / np.sqrt(self.spreads + 1e-300), 1 / min(t, 100)
         self.log_rates += speed * (votes[:-1] - abs(votes[:-1]) * self.log_rates / 10)
-        largest = np.array([most] + [most * n**0.5] * len(projections))
+        largest = np.array([0.05] + [0.05 * n**0.5] * len(projections))
         self.log_rates = np.fmin(self.log_rates, np.log(largest / shared_rate))
-        self.decay = np.clip(self.decay * np.exp(votes[-1] / 100), 1e-5, most)
-        self.growth = max(1, self.growth * np.exp((-votes[-1] - 0.2) / 100))
+        self.decay = np.clip(self.decay * np.exp(votes[-1] / 100), 1e-5, 0.05)
+        self.growth = max(1, self.growth * np.exp((-votes[-1] - 0.4) / 100))
         lost = max(1 / 1000, (1 - fading) * 3 / (t + 2))
         self.trail += length * (step + hold) * (g != 0) - lost * self.trail
         self.lead += length * along - max(lost, (1 + delay) ** -2) * self.lead
-        self.weights += length * step * (g != 0)
+        leap = min(present - recent, 1000**0.5) * (1 - 1 / recent) if present > recent > 1 else 0
+        surge = 10 * leap * rates[0] ** 2 * self.weights
+        self.weights += length * (step + surge) * (g != 0)
         return slope
 
 
@@ -87,11 +89,11 @@ def train(matrices, gradients, delay=0):
         tamed = min(energy, 1000 * typical)
         typical = tamed if t == 1 else typical + share * (tamed - typical)
         recent += max(1 / 100, 3 / (t + 2)) * (tamed / typical - recent)
-        slope, fading = 0.0, np.clip(recent, 0.01, 1) ** 0.5
+        slope, sizes = 0.0, (tamed / typical, recent)
         for tensor, g in zip(tensors, grads, strict=True):
             if t <= 8 or t % 8 == 0:
                 tensor.renew()
-            slope += tensor.step(g * np.sqrt(tamed / energy / typical), t, rate, fading, delay)
+            slope += tensor.step(g * np.sqrt(tamed / energy / typical), t, rate, *sizes, delay)
         spread += share * (slope**2 - spread)
         vote = -slope / np.sqrt(spread + 1e-300)
         rate = min(

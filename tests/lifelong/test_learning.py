@@ -198,7 +198,7 @@ def test_a_factor_scales_the_steps_and_is_not_fought():
     late = follow(tx, middle[0], slope[300:], state=middle[1])
     rate = learnt(early[1])
     assert learnt(late[1]) == learnt(middle[1]) == rate > 2 / 100
-    np.testing.assert_allclose(early[0] - middle[0], 280 * 0.01 * rate * 0.1, rtol=1e-3)
+    np.testing.assert_allclose(early[0] - middle[0], 280 * 0.01 * rate * 0.2, rtol=1e-3)
     np.testing.assert_array_equal(late[0], middle[0])
 
 

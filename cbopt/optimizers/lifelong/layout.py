@@ -125,8 +125,6 @@ def step_tensor(
     old: Tensor,
 ) -> tuple[jax.Array, Tensor, jax.Array]:
     """`rule.step` for each copy. It gives the update if `additive`, and else the new parameter."""
-    if layout.length(layout.inputs) == 1:
-        c = c._replace(largest=c.largest * c.vector_room)
 
     def portable(now: jax.Array, param: jax.Array, grad: jax.Array, old: Tensor) -> PyTree:
         turned = jnp.transpose if layout.has_outputs_first else jnp.asarray

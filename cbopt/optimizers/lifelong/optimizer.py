@@ -231,7 +231,10 @@ def _begin(
     learning = jnp.where(factor == 1, speed(c, steps), 0)
     # With late labels, a swing must last many times the delay to be worth following.
     lead_kept = jnp.minimum(1 - (1 + jnp.asarray(delay, dtype)) ** -2, kept)
-    now = Now(gain, renews, old.log_rate, factor * fading, learning, kept, lead_kept)
+    # Gradients that are larger than usual, and still rising, shrink the weights.
+    rise = jnp.clip(tamed / typical - recent, 0, c.long**0.5)
+    surge = c.surge * rise * (1 - 1 / jnp.maximum(recent, 1))
+    now = Now(gain, renews, old.log_rate, factor * fading, surge, learning, kept, lead_kept)
     new = optax.tree.where(is_used, old._replace(age=age, energy=typical, recent=recent), old)
     return new._replace(skipped=skipped), now
 

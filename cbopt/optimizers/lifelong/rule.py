@@ -34,11 +34,12 @@ class Constants(NamedTuple):
         faint: energy below this share of its peers' is not raised to their level.
         hold: this times the rate is added to the decay, so that random steps alone settle at √2
             times the scale. Weights that wander further make units die when a task changes.
-        least_scale: a tensor that starts at zero needs some scale.
+        least_scale: a tensor that starts at zero needs some scale. With less, biases lag behind the
+            weights. With more, they wander until units die.
         push: a tensor's scale grows while the votes for larger weights average more than this.
             Noise and memorising stay below it, and an optimum that is far away does not.
-        vector_room: `largest` is this many times larger for a vector. A unit feels the steps of
-            all its inputs' weights together, and a bias that is held as tightly lags behind them.
+        surge: how much the hold grows when the gradient leaps. The outputs are then sure and
+            wrong. Steps alone mend that by silencing units, until in a long life all are dead.
     """
 
     rank: int = 8
@@ -48,9 +49,9 @@ class Constants(NamedTuple):
     largest: float = 0.05
     faint: float = 1e-4
     hold: float = 0.25
-    least_scale: float = 0.1
-    push: float = 0.2
-    vector_room: float = 3.0
+    least_scale: float = 0.2
+    push: float = 0.4
+    surge: float = 10.0
 
 
 class Now(NamedTuple):
@@ -61,6 +62,7 @@ class Now(NamedTuple):
         renews: 1 if the directions are renewed.
         log_rate: that of the shared rate.
         factor: what every step is multiplied by.
+        surge: what is added to `Constants.hold` in this step.
         speed: the change of a logarithm for each vote. It is 0 while they are held.
         kept: the share of the trail that stays.
         lead_kept: the same for `Learnt.lead`.
@@ -70,6 +72,7 @@ class Now(NamedTuple):
     renews: jax.Array
     log_rate: jax.Array
     factor: jax.Array
+    surge: jax.Array
     speed: jax.Array
     kept: jax.Array
     lead_kept: jax.Array
@@ -172,12 +175,14 @@ def step(
     size *= (by_column**2 * columns).sum() / (columns.sum() + TINY)
     length = -now.factor / jnp.maximum(sqrt(size) / c.largest, 1)
 
-    # The hold goes with the square of the rate, and so counts twice in the trail.
-    decay = hold = jnp.zeros_like(length)
+    # The hold goes with the square of the rate, and so counts twice in the trail. The surge does
+    # not count, or its success would raise the rates just when they are dangerous.
+    decay = hold = surge = jnp.zeros_like(length)
     if own.log_decay is not None:
-        decay, hold = rates[0] * jnp.exp(own.log_decay), c.hold * now.factor * rates[0] ** 2
-    update = jnp.where(moves, length * (direction + (decay + hold) * weights), 0)
-    trail = now.kept * old.trail + update + jnp.where(moves, length * hold * weights, 0)
+        decay = rates[0] * jnp.exp(own.log_decay)
+        hold, surge = c.hold * now.factor * rates[0] ** 2, now.surge * rates[0] ** 2
+    update = jnp.where(moves, length * (direction + (decay + hold + surge) * weights), 0)
+    trail = now.kept * old.trail + update + jnp.where(moves, length * (hold - surge) * weights, 0)
 
     # Where the loss rises along past steps, they went too far. Along a strong input a step takes
     # effect at once, so only the latest ones are judged.
