@@ -73,8 +73,8 @@ gpu: ARGS =
 gpu:  ## Checks and timings on a GPU, with the packages that PYTHON has. Options go in ARGS.
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON) -m benchmarks.gpu $(ARGS)
 
-compare: $(VENV)/installed  ## All methods on all problems, and the probe's verdicts. It resumes.
-	$(RUN) benchmarks.compare_methods --data $(FASHION_MNIST)
+compare: $(VENV)/installed streams  ## All methods on all problems, and the probe's verdicts. It resumes.
+	$(RUN) benchmarks.compare_methods --data $(FASHION_MNIST) --streams build/streams
 	$(RUN) benchmarks.keep --data $(FASHION_MNIST)
 	$(RUN) benchmarks.verdicts --data $(FASHION_MNIST)
 

@@ -26,6 +26,7 @@ def main(argv=None):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data", type=Path, help="images, as for cbopt demo")
+    parser.add_argument("--streams", type=Path, help="adds raw tables, from `make streams`")
     parser.add_argument("--out", type=Path, default=Path("cbopt-results/comparison"))
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS, metavar="P")
     args = parser.parse_args(argv)
@@ -36,6 +37,8 @@ def main(argv=None):
 
     try:
         problems = [load(name) for name in dict.fromkeys(args.problems)]
+        tables = harm.RAW_TABLES if args.streams else ()
+        problems += [catalogue.load(name, args.streams, harm.RAW, "--{}".format) for name in tables]
     except InputError as error:
         parser.error(str(error))
     changing = [x for x in problems if x.settings["problem"] in catalogue.CHANGING]
@@ -54,11 +57,11 @@ def main(argv=None):
             bar.set_description(loaded.settings["problem"])
             rows.append(harm.row(loaded, args.out))
             bar.update()
-    tables = report.tables(columns, rows)
-    (args.out / "tables.md").write_text(tables + "\n", encoding="utf-8")
+    text = report.tables(columns, rows)
+    (args.out / "tables.md").write_text(text + "\n", encoding="utf-8")
     if columns:
         report.plot(args.out / "suite.png", columns)
-    print(f"{tables}\n\nWrote {args.out}")
+    print(f"{text}\n\nWrote {args.out}")
 
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ from cbopt.suite.catalogue import Loaded
 from cbopt.suite.training import score
 
 HEADER = ["Problem", "Seeds", "Plain, online", "Gain", "Plain, held out", "Gain"]
-# `plastic` first ran on these after its rule for moving weights was fixed.
-HELD_OUT = ("text-in-order", "late-bursts", "steady-text")
+# Real tables with their columns as they come, at a rate that kills many units.
+RAW_TABLES = ("flights_delay", "bikes", "beijing_pm25", "metro_traffic")
+RAW = {"scaling": "none", "learning_rate": 0.01, "weight_decay": 0.0}
 FIRST_SEED = 3000
 # These differ most from seed to seed.
-SEEDS, USUAL_SEEDS = {"new-classes": 32, "seasons": 32, "heavy-tails": 32}, 8
+SEEDS, USUAL_SEEDS = {"heavy-tails": 24, **dict.fromkeys(RAW_TABLES, 16)}, 8
 
 
 def row(loaded: Loaded, folder: Path) -> list[str]:
@@ -27,7 +28,8 @@ def row(loaded: Loaded, folder: Path) -> list[str]:
         for method in (PLAIN, OURS)
     )
     gains = cured - plain if is_accuracy else 100 * (plain - cured) / plain.mean(1, keepdims=True)
-    cells = [name + " †" * (name in HELD_OUT) + " ↓" * (not is_accuracy), str(len(seeds))]
+    cells = [name + " ↓" * (not is_accuracy), str(len(seeds))]
     for level, gain, error in zip(np.mean(plain, 1), *mean_and_error(gains), strict=True):
-        cells += [f"{level:#.3g}", f"{gain:+.2f} ± {error:.2f}" + "%" * (not is_accuracy)]
+        own = [f"{level:#.3g}", f"{gain:+.2f} ± {error:.2f}" + "%" * (not is_accuracy)]
+        cells += own if np.isfinite(level) else ["", ""]  # A table has no held-out rows.
     return cells

@@ -55,7 +55,7 @@ def rewind_in_numpy(grads, learning_rate):
         trend = 0.75 * trend + 0.25 * z
         swing = max(0.999 * swing, -trend)
         evidence = min(z, trend) / max(swing, 1)
-        steps = {p: -learning_rate * g / (z if evidence > 1.5 else 1) for p, g in grad.items()}
+        steps = {p: -learning_rate * g / max(evidence / 1.5, 1) ** 2 for p, g in grad.items()}
         growth = np.linalg.norm(weights["body"]) / np.linalg.norm(START["body"])
         weights = {p: weights[p] + steps[p] for p in weights}
         for p in [p for p, least in (("head", 2), ("body", 3)) if growth > least]:

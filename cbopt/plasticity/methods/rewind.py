@@ -84,8 +84,8 @@ def rewind(
         swing = max(0.999·swing, −mean₄(z))
         e = min(z, mean₄(z)) / max(swing, 1)
 
-    While the evidence e is over `threshold`, `inner` gets g / z, since such gradients kill units
-    and swell Adam's second moments. After its step::
+    While the evidence e is over `threshold`, `inner` gets g·(max(threshold, 1) / e)², if that is
+    less, since such gradients kill units and swell Adam's second moments. After its step::
 
         θ ← θ + rate·min(e − threshold, 1)·(θ₀ − θ)
 
@@ -158,13 +158,16 @@ class Rewind(Sleeper):
         slopes = (_slope(step, p, anchors[p]) for p in sorted(watched) if p in step.grads)
         slope = state.slope.after(sum(slopes, jnp.float32(0)))
         is_active = vary_like(self._is_active(state.count), state.active)
-        is_alarm, alarms = slope.evidence > self.threshold, state.alarm_steps
+        evidence, threshold = slope.evidence, jnp.asarray(self.threshold, jnp.float32)
+        is_alarm, alarms = evidence > threshold, state.alarm_steps
+        # Gradually, since a few large batches in a row can just pass the threshold by chance.
+        damping = jnp.where(is_alarm, jnp.maximum(threshold, 1) / jnp.maximum(evidence, 1), 1) ** 2
         state = state._replace(
             count=optax.safe_increment(state.count),
             slope=slope,
             active=is_active.astype(jnp.int32),
             alarm_steps=jnp.where(is_alarm, optax.safe_increment(alarms), alarms),
-            damping=1 / jnp.where(is_alarm, jnp.maximum(slope.score, 1), 1),
+            damping=damping,
             pull=jnp.zeros_like(state.pull),
         )
         damped = Adjustment(jnp.where(is_active, state.damping, 1))
