@@ -1,4 +1,4 @@
-"""What each method keeps of earlier tasks: the tables and the picture of docs/keeping.md.
+"""What each method keeps of earlier tasks: the tables of docs/keeping.md, and a picture.
 
     python -m benchmarks.keep --data /usr/share/datasets/fashion-mnist
 

@@ -2,6 +2,7 @@
 
 Run as `python -m benchmarks.residual_streams`. A residual network learns Fashion-MNIST at 14 × 14
 online, through 20 tasks of 1,000 batches. It prints the accuracy in the last 10 tasks.
+Over 3 seeds, resetting the stream as well gave no gain beyond the noise.
 """
 
 import argparse

@@ -4,6 +4,10 @@
 
 The protocol, strengths and figures are those of Hsu et al., Re-evaluating continual learning
 scenarios (2018). The figures hold only for MNIST, at the default size.
+
+It has run only on Fashion-MNIST, with --side 14 --width 100 --seeds 2. There cbopt at its defaults
+was close to each published rule, except that with shared outputs SI kept 93.5% and "path" 78.0%.
+SI's strength was tuned for that scenario.
 """
 
 import argparse

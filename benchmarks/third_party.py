@@ -1,6 +1,6 @@
 """Finds, observes and resets the units of other people's architectures, and checks the result.
 
-Run as `python -m benchmarks.third_party`. It prints the table of docs/units.md, and fails if a
+Run as `python -m benchmarks.third_party`. It prints each model's coverage, and fails if a
 group is unsound or less than 95% of a model's hidden features are covered. Masks and counts come
 from the parameters' shapes and the formula of `Axis`, not from what `find_units` reports.
 """

@@ -14,11 +14,11 @@ args = parser.parse_args()
 
 METHODS = {
     "Adam": lambda adam, units, key: adam,
-    "plastic": lambda adam, units, key: cbopt.plastic(adam, units, key=key),
+    "spectrum": lambda adam, units, key: cbopt.regularize_spectrum(adam, key=key, strength=1e-3),
 }
 
 print("Mean return in each level, of at most 400")
 for name, method in METHODS.items():
     result = cbopt.suite.run("ppo", method, seeds=args.seeds, examples=800 * args.steps)
     levels = "".join(f"{level:5.0f}" for level in result["metric"].mean(0))
-    print(f"{name:8}{levels}   dead units at the end: {result['dead_share'][:, -1].mean():.0%}")
+    print(f"{name:9}{levels}   dead units at the end: {result['dead_share'][:, -1].mean():.0%}")

@@ -53,6 +53,12 @@ def compare(
     are paired. The stream is read once, a few batches at a time; all runs' models and states are
     in memory together.
 
+    Every float of the model is trained, unless the loss changes it, its library calls it state, or
+    it is in a `standardizer`. A run has diverged if its weights are not finite, or if no loss was
+    for ten steps or more. Beside a difference, the table may also say "negligible", if it is under
+    1e-5 of the score in every seed; "incomplete", if the candidate that is ahead had more scores
+    that were not finite; or nothing, if all seeds gave the same run.
+
     Args:
         transformations: by name, a transformation, or a function from a random key to one.
         init: from a random key to the parameters, linen's variables, or an NNX or Equinox model,

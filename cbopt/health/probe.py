@@ -32,7 +32,12 @@ def probe(
     """Measures, layer by layer, whether a network is losing its ability to learn.
 
     The model needs no change. Print the result for a table and a verdict, plot it, or log its
-    `scalars()`. It works inside `jit` and `scan`.
+    `scalars()`. It works inside `jit` and `scan`. Outside them, each call compiles anew.
+
+    Growth counts only above a size of 1/√(3·fan-in), so a layer that starts small raises no alarm.
+    A rank is that of at most 256 features. The verdict is "cannot tell" on inputs of at most 12
+    real features, if under a quarter of their mean square varies between examples and no layer is
+    wholly dead.
 
     Args:
         fn: the model, called as `fn(params, *args)`, without dropout. It returns its predictions.

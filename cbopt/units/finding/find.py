@@ -17,6 +17,17 @@ def find_units(fn: Callable[..., Any], params: PyTree, /, *args: Any, **kwargs: 
     residual streams, tied weights and whatever passes through an operation that is not understood
     are left out, each with its reason. Print the result to see both.
 
+    What `fn` returns is an output, even inside an object that is no pytree, and so is what it
+    stores in an argument or an NNX variable. A batch norm's running averages are not: they are told
+    by their form. A recurrent cell must run for more than one step, or the weights that read its
+    state stay hidden. `shard_map` is seen through if it splits only the data.
+
+    Grouped-query attention gives two groups: the query heads, and each key-value head with its
+    queries. Gathered experts have their own neurons if both layers are looked up by the same array
+    of choices; otherwise a unit is one neuron of every expert. A grouped convolution's unit is the
+    same channel of every group. Features that a frozen base computes or reads beside an adapter are
+    left out, as are adapters that are merged into a convolution or for a whole stack at once.
+
     Args:
         fn: the model or the loss, called as `fn(params, *args, **kwargs)`. It is traced, not run,
             and must reach every use of the parameters that matters: all heads, for example.

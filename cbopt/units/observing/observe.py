@@ -28,7 +28,13 @@ def observe(
 
     A group's activations are what its outgoing weights multiply: so they are taken after any
     norm, dropout and pooling. If the weights are used several times, the statistics are pooled.
-    Changes that `fn` makes to the variables of NNX arguments are written back.
+    Changes that `fn` makes to the variables of NNX arguments are written back, but adding or
+    setting their attributes, as `sow` and `eval()` do, is an error.
+
+    A pass on `stop_gradient(params)`, like a target network's, does not count, and nor does one in
+    a `while_loop`. The tangents of a `jax.jvp` inside `fn` pool with the activations, so for such a
+    loss observe a plain pass. An expert's neurons count the tokens that it computes. To split the
+    units themselves between devices, use a mesh under `jit` and not `shard_map`.
 
     Args:
         fn: a function whose first argument holds the parameters. It must be traceable, as for
@@ -38,7 +44,8 @@ def observe(
         where: takes the arguments of `fn`, and returns a mask of the examples that count, such as
             a padding mask of shape `(batch, time)`. It must match the leading axes of the
             activations, not counting those of the units. It may also return a dict with a mask,
-            or None, for each group.
+            or None, for each group. Inside a `scan` over time, each step takes its own row of the
+            mask, if its two lengths differ. Experts under `ragged_dot` take no mask.
 
     Returns:
         A function with the arguments of `fn` that returns `(output, stats)`, or
