@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import cbopt
@@ -197,8 +196,10 @@ CHECKS = [
 ]
 
 
-def check_nnx(tx, model: nnx.Module, **extra):
+def check_nnx(tx, model, **extra):
     """`nnx.Optimizer`, which shows boxes to `init` and not to `update`, gives the bare result."""
+    from flax import nnx  # Not above, since it cannot be imported with every JAX.
+
     params = nnx.to_pure_dict(nnx.state(model, nnx.Param))
     expected, _ = train(stepper(tx, extra), params, tx.init(params))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)

@@ -31,7 +31,7 @@ class Tensor:
         self.lead = turn @ self.lead
         self.basis, self.pull, self.strength = found, turn @ self.pull, turn**2 @ self.strength
 
-    def step(self, g, t, shared_rate, present, recent, delay):
+    def step(self, g, t, shared_rate, present, recent, lull, delay):
         """Returns the slope along the trail."""
         n, share = len(g), max(1 / 100, 3 / (t + 2))
         fading = np.clip(recent, 0.01, 1) ** 0.5
@@ -72,7 +72,7 @@ class Tensor:
         self.trail += length * (step + hold) * (g != 0) - lost * self.trail
         self.lead += length * along - max(lost, (1 + delay) ** -2) * self.lead
         leap = min(present - recent, 1000**0.5) * (1 - 1 / recent) if present > recent > 1 else 0
-        surge = 10 * leap * rates[0] ** 2 * self.weights
+        surge = 15 * leap * lull**2 * rates[0] ** 2 * self.weights
         self.weights += length * (step + surge) * (g != 0)
         return slope
 
@@ -81,7 +81,7 @@ def train(matrices, gradients, delay=0):
     """The weights after each list of gradients. A matrix of one row is a vector."""
     tensors = [Tensor(x) for x in matrices]
     rate, typical, spread = min(0.05, sum(x.size for x in matrices) ** -0.5), np.inf, 0.0
-    first, recent = rate, 0.0
+    first, recent, lull = rate, 0.0, 0.0
     for t, grads in enumerate(gradients, 1):
         grads, share = [np.array(g, float) for g in grads], max(1 / 1000, 3 / (t + 2))
         energy = sum(np.sum(g**2) for g in grads)
@@ -89,7 +89,8 @@ def train(matrices, gradients, delay=0):
         tamed = min(energy, 1000 * typical)
         typical = tamed if t == 1 else typical + share * (tamed - typical)
         recent += max(1 / 100, 3 / (t + 2)) * (tamed / typical - recent)
-        slope, sizes = 0.0, (tamed / typical, recent)
+        lull += (1 - np.clip(recent, 0.01, 1) ** 0.5 - lull) / 100
+        slope, sizes = 0.0, (tamed / typical, recent, lull)
         for tensor, g in zip(tensors, grads, strict=True):
             if t <= 8 or t % 8 == 0:
                 tensor.renew()

@@ -115,7 +115,7 @@ def test_rare_events_keep_their_weight():
 
 
 def memorise(tx, tasks):
-    """The accuracy in each task of 1,000 steps, in which the same inputs have new labels."""
+    """After each task of 1,000 steps with new labels: the accuracy, and the dead first units."""
     network, x = MLP((16, 32, 32, 10)), jax.random.uniform(KEY, (64, 16))
 
     def loss(params, x, y):
@@ -127,7 +127,8 @@ def memorise(tx, tasks):
         y = jax.random.randint(key, (64,), 0, 10)
         rows = jax.random.randint(jax.random.fold_in(key, 1), (1000, 16), 0, 64)
         params, state, _ = learn(tx, loss, run[0], x[rows], y[rows], state=run[1])
-        return (params, state), jnp.mean(network.apply(params, x)[0].argmax(1) == y)
+        dead = ((x @ params[0]["kernel"] + params[0]["bias"]).max(0) <= 0).sum()
+        return (params, state), (jnp.mean(network.apply(params, x)[0].argmax(1) == y), dead)
 
     params = network.init(KEY)
     return jax.lax.scan(task, (params, tx.init(params)), jax.random.split(KEY, tasks))[1]
@@ -135,13 +136,26 @@ def memorise(tx, tasks):
 
 @pytest.mark.slow
 def test_it_goes_on_learning_where_adam_collapses():
-    assert memorise(optax.adam(0.01), 30)[-5:].mean() < 0.5 < 0.95 < memorise(TX, 30)[-5:].mean()
+    adams, own = (memorise(tx, 30)[0][-5:].mean() for tx in (optax.adam(0.01), TX))
+    assert adams < 0.5 < 0.95 < own
 
 
 @pytest.mark.optimised
 def test_a_million_steps():
-    accuracies = memorise(TX, 1000)
+    accuracies, dead = memorise(TX, 1000)
     assert accuracies.reshape(10, 100).mean(1).min() > 0.95
+    assert dead[-1] - dead[0] < 8  # of 32. Were they still dying, a longer life would collapse.
+
+
+def test_a_leap_of_the_gradient_shrinks_the_weights_only_after_a_lull():
+    def kept(quiet):
+        sizes = np.concatenate([np.ones(900), np.full(500, quiet), np.full(20, 8.0)]).astype("f")
+        noise = sizes[:, None] * normal(len(sizes), 400)
+        tx, start = cbopt.lifelong(factor=1.001), 10 * normal(400, seed=1)  # Its rates are held.
+        before, state = follow(tx, start, noise[:-20])
+        return follow(tx, before, noise[-20:], state=state)[0] @ before / (before @ before)
+
+    assert kept(0.01) < 0.7 and kept(1.0) > 0.9
 
 
 @pytest.mark.slow

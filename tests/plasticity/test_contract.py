@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 import cbopt
 from tests import contract
@@ -91,6 +90,7 @@ def test_vmap_over_seeds_equals_separate_runs(name):
 
 @methods(KINDS)
 def test_nnx(name):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(4, 6, rngs=rngs), nnx.relu, nnx.Linear(6, 3, rngs=rngs))
     units = cbopt.find_units(lambda model, x: model(x), model, jnp.ones((1, 4)))

@@ -32,6 +32,7 @@ class Shared(NamedTuple):
         skipped: the number of steps with a gradient that was not finite.
         energy: the running mean of the gradient's squared norm.
         recent: the same over a short memory, as a share of `energy`.
+        lull: a short mean of how far the gradient's norm has been below a typical one.
         log_rate: that of the rate that all tensors share.
         spread: the mean square of the slope that this rate votes by.
         own_log_rate: `log_rate` when the user's factor was last 1.
@@ -41,6 +42,7 @@ class Shared(NamedTuple):
     skipped: jax.Array
     energy: jax.Array
     recent: jax.Array
+    lull: jax.Array
     log_rate: jax.Array
     spread: jax.Array
     own_log_rate: jax.Array
@@ -143,7 +145,7 @@ def with_constants(
         tensors = {p: new_tensor(c, found[p], p in decayed, x) for p, x in moving.items()}
         first = _first_log_rate(c, found)
         counters = (jnp.zeros((), jnp.int32) for _ in range(2))
-        numbers = (jnp.array(x, working_dtype(moving)) for x in (0, 0, first, 0, first))
+        numbers = (jnp.array(x, working_dtype(moving)) for x in (0, 0, 0, first, 0, first))
         shared = Shared(*counters, *numbers)
         return _joined(jnp.zeros((), jnp.int32), trees.mirror(params, moving), tensors, shared)
 
@@ -231,12 +233,13 @@ def _begin(
     learning = jnp.where(factor == 1, speed(c, steps), 0)
     # With late labels, a swing must last many times the delay to be worth following.
     lead_kept = jnp.minimum(1 - (1 + jnp.asarray(delay, dtype)) ** -2, kept)
-    # Gradients that are larger than usual, and still rising, shrink the weights.
-    rise = jnp.clip(tamed / typical - recent, 0, c.long**0.5)
-    surge = c.surge * rise * (1 - 1 / jnp.maximum(recent, 1))
+    # A gradient that leaps after a lull shrinks the weights. Noise has no lulls, and does not.
+    lull = old.lull + (1 - fading - old.lull) / c.short
+    leap = jnp.clip(tamed / typical - recent, 0, c.long**0.5) * (1 - 1 / jnp.maximum(recent, 1))
+    surge = c.surge * leap * lull**2
     now = Now(gain, renews, old.log_rate, factor * fading, surge, learning, kept, lead_kept)
-    new = optax.tree.where(is_used, old._replace(age=age, energy=typical, recent=recent), old)
-    return new._replace(skipped=skipped), now
+    new = old._replace(age=age, energy=typical, recent=recent, lull=lull)
+    return optax.tree.where(is_used, new, old)._replace(skipped=skipped), now
 
 
 def _finish(

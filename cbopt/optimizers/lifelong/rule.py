@@ -38,8 +38,9 @@ class Constants(NamedTuple):
             weights. With more, they wander until units die.
         push: a tensor's scale grows while the votes for larger weights average more than this.
             Noise and memorising stay below it, and an optimum that is far away does not.
-        surge: how much the hold grows when the gradient leaps. The outputs are then sure and
-            wrong. Steps alone mend that by silencing units, until in a long life all are dead.
+        surge: how much the hold grows when the gradient leaps after a lull. The outputs are then
+            sure and wrong. Steps alone mend that by silencing units, until in a long life all are
+            dead.
     """
 
     rank: int = 8
@@ -51,7 +52,7 @@ class Constants(NamedTuple):
     hold: float = 0.25
     least_scale: float = 0.2
     push: float = 0.4
-    surge: float = 10.0
+    surge: float = 15.0
 
 
 class Now(NamedTuple):
