@@ -58,7 +58,7 @@ def rewind_in_numpy(grads, learning_rate):
         steps = {p: -learning_rate * g / max(evidence / 1.5, 1) ** 2 for p, g in grad.items()}
         growth = np.linalg.norm(weights["body"]) / np.linalg.norm(START["body"])
         weights = {p: weights[p] + steps[p] for p in weights}
-        for p in [p for p, least in (("head", 2), ("body", 3)) if growth > least]:
+        for p in [p for p, least in (("head", 1.5), ("body", 3)) if growth > least]:
             share, bound = 0.2 * np.clip(evidence - 1.5, 0, 1), 30 * abs(steps[p])
             weights[p] += np.clip(share * (START[p] - weights[p]), -bound, bound)
         yield {p: x.copy() for p, x in weights.items()}
@@ -97,7 +97,7 @@ def test_a_swing_the_other_way_raises_the_bar_for_a_while():
 
 
 def test_a_network_that_has_not_grown_is_only_damped():
-    young = LEARNT | {"body": 1.5 * START["body"]}
+    young = LEARNT | {"body": START["body"]}
     found, said = trajectory(cbopt.rewind(optax.sgd(0.02)), stream(), young)
     damped = said["plastic/damping"][:, None, None] * stream()["head"]
     np.testing.assert_allclose(found["head"], young["head"] - 0.02 * damped.cumsum(0), atol=1e-4)

@@ -32,7 +32,8 @@ Active: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
 
 RATE, THRESHOLD = 0.2, 1.5
 # The hidden layers' growth beyond which the output layer goes back, and they themselves do.
-_GROWN, _OVERGROWN = 2.0, 3.0
+# A network can lose most of its units before it has doubled.
+_GROWN, _OVERGROWN = 1.5, 3.0
 _MOST_STEPS = 30.0
 
 
@@ -89,7 +90,7 @@ def rewind(
 
         θ ← θ + rate·min(e − threshold, 1)·(θ₀ − θ)
 
-    That holds for the output layer once the hidden layers have grown to twice their first norm,
+    That holds for the output layer once the hidden layers have grown to 1.5 times their first norm,
     and for those layers while they are over three times that norm. No weight goes back by more than
     30 times the step that `inner` has just given it, nor at all without a gradient. Where another
     method resets a weight, the fresh value becomes its θ₀.
