@@ -60,6 +60,7 @@ docs: $(VENV)/with-docs  ## The manual, as a site in build/site. It runs the not
 bench: $(VENV)/with-peers  ## All timings. Run it on an idle machine.
 	$(RUN) benchmarks.optimizers
 	$(RUN) benchmarks.recipes
+	$(RUN) benchmarks.recipes --bits 256 float int8
 	$(RUN) benchmarks.surroundings
 	$(RUN) benchmarks.formats
 	$(RUN) benchmarks.continual_backprop

@@ -11,12 +11,14 @@ import optax
 import cbopt
 from benchmarks.harness import Contender, jitted, machine, megabytes, race, table
 from benchmarks.optimizers import RATE, by_step, by_update, torch_step, transformer
+from cbopt.kernels import route
 
 CLIP = optax.clip_by_global_norm(1.0)
 HALF = {"state_dtype": jnp.bfloat16, "rounding": "stochastic"}
 ADAMW, FULL = cbopt.adamw(RATE), jnp.float32
 # The transformation, the parameters' dtype, and torch's nearest options.
 RECIPES = {
+    "Plain float32": (ADAMW, FULL, {}),
     "`clip=` by global norm": (cbopt.adamw(RATE, clip=CLIP), FULL, {"clip": 1.0}),
     "The same by `cbopt.chain`": (cbopt.chain(CLIP, ADAMW), FULL, {"clip": 1.0}),
     "`l2_init`": (cbopt.l2_init(ADAMW, strength=1e-3), FULL, {}),
@@ -26,8 +28,8 @@ RECIPES = {
 }
 
 
-def contender(route: Any, tx: Any, params: Any, grads: Any) -> Contender:
-    return jitted(route(tx), (params, tx.init(params)), grads)
+def contender(way: Any, tx: Any, params: Any, grads: Any) -> Contender:
+    return jitted(way(tx), (params, tx.init(params)), grads)
 
 
 def rows(parts: list[str], width: int, rounds: int) -> Iterator[list[object]]:
@@ -45,10 +47,10 @@ def rows(parts: list[str], width: int, rounds: int) -> Iterator[list[object]]:
         state = jax.eval_shape(tx.init, own[0])
         state_bytes = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
         yield [
-            *(name, *(f"{t[route].over(t['optax']):.2f}" for route in routes)),
+            *(name, *(f"{t[way].over(t['optax']):.2f}" for way in routes)),
             f"{t['step'].over(t['torch']):.2f}" if "torch" in t else "",
             f"{state_bytes / optax.tree.size(params):.2f}",
-            " / ".join(megabytes(t[route].temp_bytes) for route in routes),
+            " / ".join(megabytes(t[way].temp_bytes) for way in routes),
         ]
 
 
@@ -57,7 +59,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("recipes", nargs="*", help="parts of the names of the recipes to run")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--width", type=int, default=512, help="of the transformer")
+    parser.add_argument("--bits", type=int, default=512, help="256 holds the kernels to AVX2")
     args = parser.parse_args(argv)
+    route.VECTOR_BITS = args.bits
     print(f"{machine()}, CPU kernels: {cbopt.cpu_kernels()}")
     header = ["", "`step`", "`update`", "`step` over torch's", "State, bytes a parameter"]
     found = rows(args.recipes or [""], args.width, args.rounds)

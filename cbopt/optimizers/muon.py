@@ -189,7 +189,7 @@ def muon(
         clip: a stateless transformation applied to the gradients first.
         state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
         rounding: of narrow parameters and state. The default, `"stochastic"`, has no bias.
-            `"nearest"` is what torch and optax do, and loses small changes.
+            `"nearest"` is the usual rounding, which loses small changes.
         matrices: the result of `find_matrices`, or a dict from paths to `Matrix`. It takes the
             place of `layout` and `stack_axes`.
         ns_coefficients: (a, b, c). The default is Keller Jordan's, which trades convergence for

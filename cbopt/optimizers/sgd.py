@@ -100,7 +100,7 @@ def sgd(
         clip: a stateless transformation applied to the gradients first.
         state_dtype: a float dtype or `jnp.int8`, to keep the state in. By default at least float32.
         rounding: of narrow parameters and state. The default, `"stochastic"`, has no bias.
-            `"nearest"` is what torch and optax do, and loses small changes.
+            `"nearest"` is the usual rounding, which loses small changes.
 
     Examples:
         >>> import cbopt, jax.numpy as jnp

@@ -1,4 +1,8 @@
-"""Between an optimizer's state, which goes by field, and each leaf's slots."""
+"""Between an optimizer's state, which goes by field, and each leaf's slots.
+
+`optax.tree_map_params` works on these states. A field holds None for a parameter that does not
+need it, so to map a second tree beside it, pass `is_leaf=lambda x: x is None`.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -26,6 +26,13 @@ def find_matrices(
     is a stack of filters. Biases and scales are not in the result, whatever their rank. Nor is a
     weight that is used in a way that is not understood, and a warning names it.
 
+    Without this function's result, cbopt reads the same from the tree alone. It knows Equinox's
+    layers by type, and takes further leading axes for a stack. Otherwise it goes by names: Flax's
+    `query`, `key`, `value` and `out` are attention; `kernel` or `w` has its outputs last, unless
+    the shape of its bias shows otherwise; `embedding`, `wte` or `table` is an embedding; `head`,
+    `logits` or `classifier` is a head; `bias` and `scale` are vectors. A matrix of another name or
+    of rank 3 that has no bias is in doubt, and so is a convolution with one input channel.
+
     Args:
         fn: the model or the loss, as for `find_units`. It is traced, not run.
         params: the tree that the optimizer will get, an Equinox model, or an NNX model.
