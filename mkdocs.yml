@@ -37,29 +37,28 @@ plugins:
 # pages.py adds the README, the notebooks, the examples, and a reference page for each public name.
 nav:
   - Home: index.md
-  - Start:
+  - Learn from a stream:
+      - An optimizer with no learning rate: lifelong.md
+      - A model in service: guides/service.md
+  - Keep an optimizer and cure it:
       - In five minutes: start.md
       - A first tour: notebooks/first_tour.md
       - Your own model: notebooks/your_own_model.md
-  - Guides:
-      - An optimizer with no learning rate: lifelong.md
       - Is my network losing plasticity?: health.md
-      - Keep it learning: plastic.md
-      - Keep what was learnt: keeping.md
-      - A model in service: guides/service.md
-      - Reinforcement learning: guides/reinforcement-learning.md
-      - Continual and language-model training: guides/continual-training.md
-      - Low precision: guides/low-precision.md
-      - Coming from optax, torch or Burn: guides/coming-from.md
-      - Trainers, devices and checkpoints: pipelines.md
-  - Evidence:
-      - Results: results.md
-      - Speed: performance.md
-  - In depth:
+      - How plastic works: plastic.md
       - Units: units.md
       - Continual backprop: continual-backprop.md
       - The other methods: other-methods.md
+      - Reinforcement learning: guides/reinforcement-learning.md
+      - Continual and language-model training: guides/continual-training.md
+      - Trainers, devices and checkpoints: pipelines.md
+      - Results: results.md
+  - Keep what was learnt: keeping.md
+  - Train faster:
       - Optimizers: optimizers.md
+      - Low precision: guides/low-precision.md
+      - Coming from optax, torch or Burn: guides/coming-from.md
+      - Speed: performance.md
   - Reference:
       - All names, and the command line: interface.md
       - Glossary: glossary.md
