@@ -1,4 +1,4 @@
-"""A method of your own with `cbopt.extend`: now and then, restart the weights that grew large."""
+"""A method of your own with `cbopt.extend`: now and then, redraw the weights that learn least."""
 
 import jax
 import jax.numpy as jnp
@@ -7,25 +7,32 @@ import optax
 import cbopt
 
 
-def init(params):
-    return jnp.zeros((), jnp.int32)
+def init(weights):
+    return {
+        "counter": jnp.int32(0),
+        "key": jax.random.key(0),
+        "use": optax.tree.zeros_like(weights),
+    }
 
 
-def propose(step, phase):
-    phase, due = step.tick(phase, 10)
-    trim = cbopt.extend.Edit(
-        lambda weights: optax.tree.scale(0.1, weights),
+def propose(step, state):
+    counter, due = step.tick(state["counter"], 10)
+    use = {path: 0.9 * x + 0.1 * abs(step.grads[path]) for path, x in state["use"].items()}
+    key, next_key = jax.random.split(state["key"])
+    redraw = cbopt.extend.Edit(
+        lambda weights: optax.tree.scale(0.1, optax.tree.random_like(key, weights)),
         when=due,
-        # Every moment and anchor of these entries follows.
-        afresh=lambda weights: jax.tree.map(lambda w: abs(w) > 1, weights),
+        # Only these entries change, and the optimizer's moments and l2_init's anchor follow them.
+        afresh={path: x < x.mean() / 10 for path, x in use.items()},
+        then=lambda state: state | {"key": next_key},
     )
-    return trim, phase
+    return redraw, state | {"counter": counter, "use": use}
 
 
-trimmed = cbopt.extend.with_edits(optax.adam(0.1), init, propose, resets=True)
-tx = cbopt.l2_init(trimmed, strength=1e-3)
-params = {"w": jnp.array([0.9, -0.9])}
+redrawing = cbopt.extend.with_edits(optax.adam(0.1), init, propose, resets=True)
+tx = cbopt.l2_init(redrawing, strength=1e-3)
+params = {"layer": {"w": jnp.array([0.9, -0.9])}}
 state, step = tx.init(params), jax.jit(lambda *args: cbopt.step(tx, *args))
 for _ in range(10):
-    params, state = step(params, state, {"w": jnp.array([-1.0, -1.0])})
-print("weights", params["w"], "anchors", state.anchor["w"])
+    params, state = step(params, state, {"layer": {"w": jnp.array([-1.0, 0.0])}})
+print("weights", params["layer"]["w"], "anchors", state.anchor["layer"]["w"])

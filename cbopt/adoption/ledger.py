@@ -17,7 +17,8 @@ class Report(NamedTuple):
         carried: the new state's arrays that hold the saved values.
         converted: those that were made from saved values: rounded, rearranged or derived.
         afresh: those that owe nothing to their own saved values.
-        dropped: the saved arrays that nothing goes on from.
+        dropped: the saved arrays that nothing goes on from. A schedule's count is among them if the
+            schedule now reads the optimizer's count.
     """
 
     carried: tuple[str, ...]

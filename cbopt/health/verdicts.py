@@ -95,10 +95,11 @@ def _by_signs(layers: Layers, refit: Mapping[str, float]) -> Verdict:
         if math.isnan(own + fresh):
             direct = "the outputs were not finite, so it gave no result"
     if signs:
+        test = f" In the test, {direct}." if direct and direct not in signs else ""
         return Verdict(
             True,
             f"This network is probably losing plasticity: {'; '.join(signs)}. Try a lower learning "
-            "rate, or cbopt.plastic around the optimizer from the start of training.",
+            f"rate, or cbopt.plastic around the optimizer.{test}",
         )
     has_earlier = any("weight_growth" in measures for measures in layers.values())
     hint = "" if has_earlier else " Give probe earlier=start_params to see what has changed."

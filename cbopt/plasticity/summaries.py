@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -91,7 +92,9 @@ def _clip_weights(state: ClipWeightsState, weights: Tensors) -> Tensors:
 
 
 def _own(state: EditsState, weights: Tensors) -> Tensors:
-    return {p or "own": x for p, x in leaves_by_path(state.own).items() if jnp.ndim(x) == 0}
+    scalars = {p or "own": x for p, x in leaves_by_path(state.own).items() if jnp.ndim(x) == 0}
+    kinds = {path: jnp.result_type(x) for path, x in scalars.items()}
+    return {p: x for p, x in scalars.items() if not jnp.issubdtype(kinds[p], jax.dtypes.prng_key)}
 
 
 def _are_among(paths: Collection[str], weights: Tensors) -> bool:

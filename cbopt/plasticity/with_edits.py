@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import optax
 
-from cbopt._core.paths import PyTree
+from cbopt._core.paths import PyTree, leaves_by_path
+from cbopt._core.trees import trainable
 from cbopt._core.validation import check_flag
 from cbopt.plasticity.edits import Edit, Proposal
 from cbopt.plasticity.method import Method
 from cbopt.plasticity.pipeline import wrap
-from cbopt.plasticity.step import Step
+from cbopt.plasticity.step import Step, Tensors
 
 Propose = Callable[[Step, Any], tuple[Edit | None, Any]]
 
@@ -34,7 +35,7 @@ class ResetsState(EditsState):
 
 def with_edits(
     inner: optax.GradientTransformation,
-    init: Callable[[PyTree], PyTree],
+    init: Callable[[Tensors], PyTree],
     propose: Propose,
     *,
     resets: bool = False,
@@ -45,7 +46,8 @@ def with_edits(
 
     Args:
         inner: any optax optimizer, or a nest of methods around one.
-        init: gives the method's state, any tree of arrays, from the parameters.
+        init: gives the method's state, any tree of arrays, from the weights. They are a dict by
+            path, as in a `Step`.
         propose: gives an `Edit` or `None`, and the next state, from a `Step` and the state.
         resets: whether some edits start weights afresh.
 
@@ -54,7 +56,7 @@ def with_edits(
         >>> def propose(step, count):
         ...     halved = lambda weights: optax.tree.scale(0.5, weights)
         ...     return cbopt.extend.Edit(halved, when=count % 100 == 0), count + 1
-        >>> tx = cbopt.extend.with_edits(optax.sgd(1.0), lambda params: jnp.int32(0), propose)
+        >>> tx = cbopt.extend.with_edits(optax.sgd(1.0), lambda _: jnp.int32(0), propose)
         >>> params = jnp.array([5.0])
         >>> cbopt.step(tx, params, tx.init(params), jnp.ones(1))[0].tolist()
         [2.0]
@@ -67,14 +69,14 @@ def with_edits(
 
 @dataclasses.dataclass(frozen=True)
 class _Edits(Method):
-    own_init: Callable[[PyTree], PyTree]
+    own_init: Callable[[Tensors], PyTree]
     own_propose: Propose
 
     name = "with_edits"
     state_type = EditsState
 
     def init(self, params: PyTree) -> EditsState:
-        return self.state_type(self.own_init(params), None)
+        return self.state_type(self.own_init(trainable(leaves_by_path(params))), None)
 
     def propose(self, step: Step, state: EditsState) -> tuple[Proposal, EditsState]:
         edit, own = self.own_propose(step, state.own)

@@ -209,3 +209,16 @@ def test_methods_that_sleep_share_one_conditional():
 
     assert [x.primitive.name for x in jax.make_jaxpr(step)(*run).eqns].count("cond") == 1
     assert [step(*run)[0].item(), step(*step(*run))[0].item()] == [8, 2]
+
+
+def test_a_method_keeps_state_by_path_and_its_key_stays_out_of_the_summary():
+    def init(weights):
+        return {"key": jax.random.key(0), "sums": optax.tree.zeros_like(weights), "count": 0}
+
+    def propose(step, state):
+        return None, state | {"sums": optax.tree.add(state["sums"], step.grads), "count": 1}
+
+    tx, params = cbopt.extend.with_edits(optax.sgd(1.0), init, propose), {"a": {"w": jnp.ones(2)}}
+    _, state = cbopt.step(tx, params, tx.init(params), params)
+    assert state.own["sums"]["a/w"].tolist() == [1, 1]
+    assert cbopt.diagnostics.summary(state=state) == {"with_edits/count": 1}
