@@ -237,7 +237,7 @@ def test_pairs_and_tiles_give_the_same_bits(options, dtype, way):
     tx = cbopt.adamw(0.1, cautious=True, clip=CLIP, **options)
 
     def trained(grad_dtype):
-        start, *gradients = leaves([(33_088,)] * 3, jnp.bfloat16)
+        start, *gradients = weights([(33_088,)] * 3, jnp.bfloat16, way)
         step, carry = stepper(tx, {}, way), (start.astype(dtype), tx.init(start.astype(dtype)))
         for grad in gradients:
             carry = step(*carry, grad.astype(grad_dtype))
