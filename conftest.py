@@ -25,3 +25,9 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = (
             f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_use_fusion_emitters=false"
         )
+
+
+def pytest_runtest_teardown(item, nextitem):
+    # Each compiled program maps memory, and the sweeps' would pass Linux's limit on mappings.
+    if item.get_closest_marker("sweep") and nextitem and nextitem.path != item.path:
+        importlib.import_module("jax").clear_caches()
