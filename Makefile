@@ -48,7 +48,7 @@ peers: $(VENV)/with-peers  ## Comparisons with torch.
 architectures: $(VENV)/with-models  ## find_units on other packages' models.
 	JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(RUN) benchmarks.third_party
 
-others: $(VENV)/with-models $(VENV)/with-rl  ## The examples with other people's trainers and weights.
+others: $(VENV)/with-models $(VENV)/with-rl build/languages  ## The examples with other people's trainers and weights.
 	$(PYTEST) -m others
 
 asan: $(VENV)/installed  ## The kernel tests under AddressSanitizer.

@@ -1,5 +1,6 @@
 """On real images and a real model, `lifelong` is never far behind an AdamW that was tuned."""
 
+import argparse
 import os
 import runpy
 import sys
@@ -12,6 +13,7 @@ from benchmarks.lifelong.study import Study
 from cbopt.suite import catalogue
 
 ROOT = Path(__file__).resolve().parents[2]
+GERMAN = ROOT / "build/languages/de.txt"
 IMAGES = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
@@ -31,9 +33,18 @@ def test_it_is_within_a_twentieth_of_tuned_adamw(work, tmp_path):
 
 
 @pytest.mark.others
-def test_it_does_not_wreck_a_pretrained_model(monkeypatch):
+@pytest.mark.skipif(not GERMAN.exists(), reason="needs `make build/languages`")
+def test_it_does_not_wreck_a_pretrained_model(monkeypatch, tmp_path):
+    """The example as the manual runs it."""
+    licences, german = tmp_path / "licences.txt", tmp_path / "german.txt"
+    names = ("GPL-3", "Apache-2.0", "MPL-2.0", "GFDL-1.3")
+    licences.write_bytes(
+        b"".join(Path("/usr/share/common-licenses", x).read_bytes() for x in names)
+    )
+    german.write_text(GERMAN.read_bytes()[:400_000].decode(errors="ignore"), "utf-8")
+
     def losses(run, *options):
-        arguments = [ROOT / "docs/optimizers.md", "--steps", "12", "--runs", run, *options]
+        arguments = [argparse.__file__, licences, german, "--seeds", 1, "--runs", run, *options]
         monkeypatch.setattr(sys, "argv", ["pretrained.py", *map(str, arguments)])
         summary = runpy.run_path(str(ROOT / "examples/pretrained.py"))["result"].summary[run]
         return summary["online"].mean(), summary["held_out"].mean()
