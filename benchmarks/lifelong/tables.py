@@ -182,16 +182,16 @@ def parts(study):
         yield [build.__name__, *cells]
 
 
-def _long(name, seeds):
+def _long(name, seeds, delays=(0,)):
     def part(study):
-        yield ["Whole run", "First tenth", "Last tenth"]
-        # On the seeds of the plain optimizer's figures, which `make long` gives.
+        yield ["`delay`", "Whole run", "First tenth", "Last tenth"]
         own = study(name, seeds)
-        curves = own.curves(lifelong, range(seeds))[:, 0]
-        tenth = curves.shape[1] // 10
-        yield [
-            _cell(x.mean(1), _digits(own)) for x in (curves, curves[:, :tenth], curves[:, -tenth:])
-        ]
+        for delay in delays:
+            # On the seeds of the plain optimizer's figures, which `make long` gives.
+            curves = own.curves(lifelong, range(seeds), delay=delay)[:, 0]
+            tenth = curves.shape[1] // 10
+            stretches = curves, curves[:, :tenth], curves[:, -tenth:]
+            yield [delay, *(_cell(x.mean(1), _digits(own)) for x in stretches)]
 
     part.__doc__ = f"`lifelong` on `{name}`"
     return part
@@ -219,5 +219,5 @@ PARTS = {
     "first-images": first_images,
     "long-images": _long("long-images", 1),
     "long-languages": _long("long-languages", 1),
-    "long-ppo": _long("long-ppo", 12),
+    "long-ppo": _long("long-ppo", 12, (0, 9)),
 }

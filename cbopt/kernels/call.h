@@ -45,7 +45,7 @@ struct Call {
 struct LifelongCall {
   static constexpr int kMostRank = 8;
   struct Constants {
-    float short_memory, long_memory, youth, largest, faint, hold, least_scale, push;
+    float short_memory, long_memory, youth, largest, faint, hold, push;
   };
   struct Now {
     float gain, renews, log_rate, factor, surge, speed, kept, lead_kept;

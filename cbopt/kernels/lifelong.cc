@@ -168,7 +168,9 @@ class Step {
     Multiply(by_column_[0], length * *call_.scale * std::exp(*call_.log_growth), outputs_);
     for (int k = 0; k < rank_; ++k) {
       float *to = along[k], *lead = call_.lead + k * outputs_;
-      const float *by = by_column_[0], *top = top_[k], own = by_top_[k], kept = call_.now.lead_kept;
+      const float *by = by_column_[0], *top = top_[k], own = by_top_[k];
+      const float lasting = std::max(1 - Rate(1 + k) / c_.largest, call_.now.lead_kept);
+      const float kept = std::min(lasting, call_.now.kept);
       top_slopes_[k] = Dot(top, lead, outputs_);
       Loop(outputs_, [=](int64_t i) {
         to[i] *= by[i], lead[i] = kept * lead[i] + own * top[i] * by[i];
@@ -233,6 +235,7 @@ class Step {
     const float speed = call_.now.speed;
     const float most_for_rest = std::log(c_.largest) - call_.now.log_rate;
     const float most_for_top = most_for_rest + std::log(static_cast<float>(inputs_)) / 2;
+    const float most_for_decay = most_for_rest - call_.log_rates[0];
     const auto vote = [&](int k) { return -slopes[k] / std::sqrt(call_.spreads[k] + kTiny); };
     for (int k = 0; k < 1 + rank_; ++k) {
       float& log_rate = call_.log_rates[k];
@@ -243,7 +246,10 @@ class Step {
     *call_.log_growth = std::max(*call_.log_growth - slow * (vote(1 + rank_) + c_.push), 0.0f);
     if (float* log_decay = call_.log_decay) {
       const float least = -std::log(c_.short_memory * c_.long_memory);
-      *log_decay = std::clamp(*log_decay + slow * vote(1 + rank_), least, std::log(c_.largest));
+      const float smaller = vote(1 + rank_), grown = std::min(*log_decay + speed, most_for_decay);
+      const float early = smaller > 0 ? grown : -std::log(c_.short_memory);
+      const float later = std::clamp(*log_decay + slow * smaller, least, std::log(c_.largest));
+      *log_decay = *log_decay > std::log(1.5f * c_.largest) ? early : later;
     }
   }
 

@@ -1,6 +1,6 @@
 """The call to `lifelong`'s kernel. It pays at every size, since the rule has many small parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,10 +10,13 @@ from cbopt.kernels import route
 from cbopt.kernels.either import either
 from cbopt.kernels.library import LIFELONG
 
+# In the order of `LifelongCall::Constants`, in call.h.
+_CONSTANTS = ("short", "long", "youth", "largest", "faint", "hold", "push")
+
 
 def lifelong_step(
     portable: Callable[..., Any],
-    constants: Sequence[float],
+    constants: Mapping[str, float],
     has_outputs_first: bool,
     additive: bool,
 ) -> Callable[..., Any]:
@@ -28,7 +31,7 @@ def lifelong_step(
         )
         result, slope, *slots = call(
             *(now, grad, param, *slots),
-            constants=np.array(constants, np.float32),
+            constants=np.array([constants[name] for name in _CONSTANTS], np.float32),
             has_outputs_first=has_outputs_first,
             is_additive=additive,
             vector_bits=np.int64(route.VECTOR_BITS),

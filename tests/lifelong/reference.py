@@ -18,7 +18,7 @@ class Tensor:
         self.rows, self.columns, self.trail = np.zeros(n), np.zeros(m), np.zeros((n, m))
         self.lead = np.zeros((k, m))
         self.log_rates, self.spreads = np.zeros(k + 1), np.zeros(k + 2)
-        self.decay, self.growth = 0.01, 1.0
+        self.decay, self.growth, self.is_oversized = 0.1, 1.0, True
 
     def renew(self):
         found = []
@@ -66,11 +66,17 @@ class Tensor:
         self.log_rates += speed * (votes[:-1] - abs(votes[:-1]) * self.log_rates / 10)
         largest = np.array([0.05] + [0.05 * n**0.5] * len(projections))
         self.log_rates = np.fmin(self.log_rates, np.log(largest / shared_rate))
-        self.decay = np.clip(self.decay * np.exp(votes[-1] / 100), 1e-5, 0.05)
+        if not self.is_oversized:
+            self.decay = np.clip(self.decay * np.exp(votes[-1] / 100), 1e-5, 0.05)
+        elif votes[-1] > 0:
+            self.decay = min(self.decay * np.exp(speed), 0.05 / rates[0])
+        else:
+            self.decay, self.is_oversized = 0.01, False
         self.growth = max(1, self.growth * np.exp((-votes[-1] - 0.4) / 100))
         lost = max(1 / 1000, (1 - fading) * 3 / (t + 2))
         self.trail += length * (step + hold) * (g != 0) - lost * self.trail
-        self.lead += length * along - max(lost, (1 + delay) ** -2) * self.lead
+        memory = np.fmin(np.fmax(0.05 / rates[1:], (1 + delay) ** 2), 1 / lost)
+        self.lead += length * along - self.lead / memory[:, None]
         leap = min(present - recent, 1000**0.5) * (1 - 1 / recent) if present > recent > 1 else 0
         surge = 15 * leap * lull**2 * rates[0] ** 2 * self.weights
         self.weights += length * (step + surge) * (g != 0)

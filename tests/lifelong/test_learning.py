@@ -158,6 +158,19 @@ def test_a_leap_of_the_gradient_shrinks_the_weights_only_after_a_lull():
     assert kept(0.01) < 0.7 and kept(1.0) > 0.9
 
 
+def test_a_start_that_is_far_too_large_is_shrunk():
+    """Columns near 2,000 and nearly alike. The target's variance is 1, and all of it is in them."""
+    level = normal(3000, 8, 1)
+    x = 2000 + 1000 * (level + normal(3000, 8, 48, seed=1) / 10)
+    network = MLP((48, 64, 64, 1))
+
+    def loss(params, x, y):
+        return jnp.mean((network.apply(params, x)[0] - y) ** 2)
+
+    losses = jax.jit(lambda: learn(TX, loss, network.init(KEY), x, level)[2])()
+    assert losses[0] > 1e4 and np.median(losses[1000:]) < 0.5
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("work", ["unscaled", "pretrained", "steady"])
 def test_it_is_within_a_twentieth_of_tuned_adamw(work):
@@ -236,7 +249,7 @@ def test_the_mask_says_what_decays():
     for mask, expected in [(None, "bias"), ({"scale": True, "bias": False}, "scale")]:
         found = cbopt.diagnostics.summary(state=cbopt.lifelong(mask=mask).init(params))
         assert [name for name in found if "decay/" in name] == [f"lifelong/decay/{expected}"]
-        assert found["lifelong/decay"] == pytest.approx(0.01)
+        assert found["lifelong/decay"] == pytest.approx(0.1)
 
 
 def test_the_summary_tells_several_optimizers_apart():

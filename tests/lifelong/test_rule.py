@@ -25,10 +25,11 @@ def assert_moved_alike(actual, expected, start):
 
 
 def awkward(steps):
-    """Inputs of unequal sizes, an unread row, and a wild batch."""
+    """Inputs of unequal sizes, an unread row, a wild batch, and a start that is too large."""
     params = [normal(21, 19) / 4, np.zeros(19, np.float32)]
     gradients = stacked_like(params, steps)
     gradients[0] *= np.geomspace(1, 20, 21, dtype=np.float32)[:, None]
+    gradients[0][:12] += 10 * params[0]
     gradients[0][::2, 3] = 0
     gradients[0][steps // 2] *= 1e4
     return params, gradients

@@ -103,7 +103,7 @@ def new_tensor(c: Constants, layout: Layout, decays: bool, param: jax.Array) -> 
         full(0),
         full(0, 1 + rank),
         full(0, 2 + rank),
-        full(-math.log(c.short)) if decays else None,
+        full(math.log(2 * c.largest)) if decays else None,
         *(x if rank else None for x in directions),
     )
     # Derived from the parameter, so that each inherits its sharding.
@@ -136,7 +136,7 @@ def step_tensor(
     def each_copy(now: jax.Array, param: jax.Array, grad: jax.Array, old: Tensor) -> PyTree:
         one = portable
         if has_kernel:
-            one = kernels.lifelong_step(portable, c[1:-1], layout.has_outputs_first, additive)
+            one = kernels.lifelong_step(portable, c._asdict(), layout.has_outputs_first, additive)
         by_input, by_output = (layout.flat(x, -1) for x in old[1:3])
         flat = Tensor(layout.flat(old.trail), by_input, by_output, old.learnt)
         over = jax.vmap(one, (None, 0, 0, 0)) if layout.stack else one

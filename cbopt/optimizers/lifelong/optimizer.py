@@ -232,7 +232,7 @@ def _begin(
     renews = (is_early | (age % max(c.rank, 1) == 0)).astype(dtype)
     learning = jnp.where(factor == 1, speed(c, steps), 0)
     # With late labels, a swing must last many times the delay to be worth following.
-    lead_kept = jnp.minimum(1 - (1 + jnp.asarray(delay, dtype)) ** -2, kept)
+    lead_kept = 1 - (1 + jnp.asarray(delay, dtype)) ** -2
     # A gradient that leaps after a lull shrinks the weights. Noise has no lulls, and does not.
     lull = old.lull + (1 - fading - old.lull) / c.short
     leap = jnp.clip(tamed / typical - recent, 0, c.long**0.5) * (1 - 1 / jnp.maximum(recent, 1))

@@ -23,7 +23,7 @@ class Constants(NamedTuple):
             twice as many add little. They are renewed once in that many steps.
         short: the memory for the energy of rows, columns and directions, which must keep up with
             a change of task. Its inverse is the usual change of a log rate in one step, and the
-            first weight decay.
+            weight decay from which learning starts.
         long: the memory for what is typical, which must span the gaps between rare events, and
             for the trail, since noise shows at once and progress only later. No batch adds more
             than such a mean already holds. It also bounds how far rates and decays can fall.
@@ -66,7 +66,7 @@ class Now(NamedTuple):
         surge: what is added to `Constants.hold` in this step.
         speed: the change of a logarithm for each vote. It is 0 while they are held.
         kept: the share of the trail that stays.
-        lead_kept: the same for `Learnt.lead`.
+        lead_kept: the least share of `Learnt.lead` that stays.
     """
 
     gain: jax.Array
@@ -185,10 +185,11 @@ def step(
     update = jnp.where(moves, length * (direction + (decay + hold + surge) * weights), 0)
     trail = now.kept * old.trail + update + jnp.where(moves, length * (hold - surge) * weights, 0)
 
-    # Where the loss rises along past steps, they went too far. Along a strong input a step takes
-    # effect at once, so only the latest ones are judged.
+    # Where the loss rises along past steps, they went too far. Along a strong input, a step at the
+    # largest rate takes effect at once. Smaller ones need longer, and are judged for longer.
     slopes = rest_slope[None], (top * lead).sum(1), -(grad * weights).sum()[None]
-    lead = now.lead_kept * lead + length * top_step * by_output
+    lasting = jnp.minimum(jnp.maximum(1 - rates[1:] / c.largest, now.lead_kept), now.kept)
+    lead = lasting[:, None] * lead + length * top_step * by_output
     votes, spreads = vote(c, age, jnp.concatenate(slopes), own.spreads)
     log_rates = own.log_rates + now.speed * (votes[:-1] - leak(c, votes[:-1], own.log_rates))
     # A step along one direction is spread over all inputs.
@@ -200,9 +201,13 @@ def step(
     log_growth = jnp.maximum(own.log_growth - slow * (votes[-1] + c.push), 0)
     log_decay = own.log_decay
     if log_decay is not None:
-        log_decay = jnp.clip(
-            log_decay + slow * votes[-1], -jnp.log(c.short * c.long), jnp.log(c.largest)
-        )
+        # Outputs that start far too large, as from unscaled inputs, would take a life to cancel.
+        # So a decay starts at twice the largest, and grows until the first vote against it.
+        grown = jnp.minimum(log_decay + now.speed, jnp.log(c.largest / rates[0]))
+        early = jnp.where(votes[-1] > 0, grown, -jnp.log(c.short))
+        bounds = -jnp.log(c.short * c.long), jnp.log(c.largest)
+        later = jnp.clip(log_decay + slow * votes[-1], *bounds)
+        log_decay = jnp.where(log_decay > jnp.log(1.5 * c.largest), early, later)
 
     directions = (None,) * 4 if own.basis is None else (basis, pull, strength, lead)
     learnt = Learnt(age, own.scale, log_growth, log_rates, spreads, log_decay, *directions)
