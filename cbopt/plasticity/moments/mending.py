@@ -91,32 +91,39 @@ def mend(
 
 def _typical(moment: jax.Array, region: Region, shard: Shard) -> tuple[jax.Array, jax.Array]:
     """The mean over the peers, and their number."""
-
-    def count(mask: jax.Array) -> jax.Array:
-        return shard.sum(mask.astype(moment.dtype), region.axes)
-
-    def mean(peers: jax.Array) -> tuple[jax.Array, jax.Array]:
-        total, number = shard.sum(put(~peers, 0, moment), region.axes), count(peers)
-        return total / jnp.maximum(number, 1), jnp.zeros_like(total) + number
-
-    def by_product() -> tuple[jax.Array, jax.Array]:
-        """`mean`, without a masked copy of a large matrix."""
-        flags, number = region.peers.astype(moment.dtype).ravel(), count(region.peers)
-        axes = ((region.axes, (0,)), ((), ()))
+    # For a small tensor, a conditional takes longer to compile than the passes that it saves.
+    if stacking.is_small(moment, shard):
+        return _without_outliers(moment, region, shard)
+    number = shard.sum(region.peers.astype(moment.dtype), region.axes)
+    if region.window and moment.ndim == 2:  # A product needs no masked copy of the matrix.
+        flags, axes = region.peers.astype(moment.dtype).ravel(), ((region.axes, (0,)), ((), ()))
         total = jax.lax.dot_general(moment, flags, axes, precision="highest")
         total = jnp.expand_dims(total, region.axes)
-        return total / jnp.maximum(number, 1), jnp.zeros_like(total) + number
+    else:
+        total = shard.sum(put(~region.peers, 0, moment), region.axes)
+    plain = total / jnp.maximum(number, 1), jnp.zeros_like(total) + number
+    return when(~(plain[0] < 1), lambda _: _without_outliers(moment, region, shard), plain)
 
-    def without_outliers(_: object) -> tuple[jax.Array, jax.Array]:
-        finite = region.peers & jnp.isfinite(moment)
-        largest = shard.max(put(~finite, 0, moment), region.axes)
-        small = finite & (moment < largest / _OUTLIER_RATIO)
-        votes = jnp.where(small & (moment > 0), 1, jnp.where(finite, -3, 0))
-        are_outliers = is_high & (count(votes) >= 0)  # Three quarters are small.
-        return mean(small | (finite & ~are_outliers))
 
-    # One spike in a gradient would otherwise freeze every later unit. Only a high mean can hide
-    # one. For a small tensor, a conditional takes longer to compile than the passes that it saves.
-    plain = by_product() if region.window and moment.ndim == 2 else mean(region.peers)
-    is_high = ~(plain[0] < 1)
-    return when(stacking.is_small(moment, shard) or is_high, without_outliers, plain)
+def _without_outliers(
+    moment: jax.Array, region: Region, shard: Shard
+) -> tuple[jax.Array, jax.Array]:
+    """One spike in a gradient would freeze every later unit. Only a mean over 1 can hide one."""
+    finite = region.peers & jnp.isfinite(moment)
+    values = put(~finite, 0, moment)
+    small = finite & (moment < shard.max(values, region.axes) / _OUTLIER_RATIO)
+    votes = jnp.where(small & (moment > 0), 1, jnp.where(finite, -3, 0))
+    terms = put(~region.peers, 0, moment - 1), votes, values, finite, put(~small, 0, moment), small
+    excess, votes, *sums = _sums([x.astype(moment.dtype) for x in terms], region.axes, shard)
+    are_outliers = ~(excess < 0) & (votes >= 0)  # Three quarters are small.
+    total, number = (jnp.where(are_outliers, *x) for x in zip(sums[2:], sums[:2], strict=True))
+    return total / jnp.maximum(number, 1), number
+
+
+def _sums(terms: list[jax.Array], axes: tuple[int, ...], shard: Shard) -> list[jax.Array]:
+    if not stacking.is_small(terms[0], shard):
+        return [shard.sum(x, axes) for x in terms]
+    # One loop for all compiles in a fraction of the time, though it does not vectorise.
+    zeros = [x.dtype.type(0) for x in terms]
+    sums = jax.lax.reduce(terms, zeros, lambda a, b: [*map(jnp.add, a, b)], axes)
+    return [jnp.expand_dims(x, axes) for x in sums]
