@@ -1,4 +1,5 @@
 // The entry points behind XLA's FFI. They check the buffers, and pick the widest instruction set.
+#include <algorithm>
 #include <cstring>
 #include <new>
 #include <optional>
@@ -308,6 +309,40 @@ ffi::Error Lifelong(ffi::ThreadPool pool, ffi::Span<const float> constants, bool
   });
 }
 
+// Of the floats whose bits these are, those that are NaN or +inf.
+template <typename Bits>
+int64_t CountBroken(Buffer weights, Bits infinity) {
+  const Bits* bits = static_cast<const Bits*>(weights.data);
+  constexpr Bits kMagnitude = static_cast<Bits>(~Bits{0}) >> 1;
+  return std::count_if(bits, bits + weights.size,
+                       [=](Bits x) { return x == infinity || (x & kMagnitude) > infinity; });
+}
+
+int64_t CountBroken(Buffer weights) {
+  if (weights.type == ffi::F16) return CountBroken<uint16_t>(weights, 0x7c00);
+  if (weights.type == ffi::BF16) return CountBroken<uint16_t>(weights, 0x7f80);
+  if (weights.type == ffi::F32) return CountBroken<uint32_t>(weights, 0x7f800000);
+  return weights.type == ffi::F64 ? CountBroken<uint64_t>(weights, 0x7ff0000000000000) : 0;
+}
+
+// See refusal.py. The result lies where the value does, and only keeps the call in the program.
+ffi::Error RefuseBroken(std::string_view message, Operand, Operand counts,
+                        ffi::RemainingArgs weights, Result) {
+  const Batch batch(counts);
+  if (counts.element_type() != ffi::S32) return Refuse("unsupported dtypes");
+  for (int64_t member = 0; member < batch.Size(); ++member) {
+    int64_t left = *static_cast<int32_t*>(batch.Member(counts, member).data);
+    if (left == 0) continue;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const auto own = weights.get<Operand>(i);
+      if (!own.has_value() || !batch.Spans({*own})) return Refuse("wrong batch axes");
+      left -= CountBroken(batch.Member(*own, member));
+    }
+    if (left == 0) return ffi::Error::InvalidArgument(std::string(message));
+  }
+  return ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace cbopt
 
@@ -355,4 +390,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_lifelong, cbopt::Lifelong,
                                   .Ret<cbopt::Operand>()
                                   .Ret<cbopt::Operand>()
                                   .RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(cbopt_refuse, cbopt::RefuseBroken,
+                              xla::ffi::Ffi::Bind()
+                                  .Attr<std::string_view>("message")
+                                  .Arg<cbopt::Operand>()
+                                  .Arg<cbopt::Operand>()
+                                  .RemainingArgs()
+                                  .Ret<cbopt::Operand>());
 #pragma GCC visibility pop

@@ -8,7 +8,7 @@ import warnings
 
 import jax
 
-STEP, MEASURE, LIFELONG = "cbopt_step", "cbopt_measure", "cbopt_lifelong"
+STEP, MEASURE, LIFELONG, REFUSE = "cbopt_step", "cbopt_measure", "cbopt_lifelong", "cbopt_refuse"
 """The names of the library's entry points, and of their custom calls in XLA."""
 
 FILE_NAME = "libcbopt_kernels.so"
@@ -68,7 +68,7 @@ def _register() -> str | None:
         return "they were not built. Install a C++17 compiler, then reinstall cbopt."
     try:
         library = ctypes.CDLL(str(built))
-        for name in (STEP, MEASURE, LIFELONG):
+        for name in (STEP, MEASURE, LIFELONG, REFUSE):
             entry_point = jax.ffi.pycapsule(getattr(library, name))
             jax.ffi.register_ffi_target(name, entry_point, platform="cpu")
     except (OSError, AttributeError, RuntimeError) as error:

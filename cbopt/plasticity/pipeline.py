@@ -18,16 +18,15 @@ import optax
 from cbopt._core import rounding, stepping, trees
 from cbopt._core.meshes import vary_like
 from cbopt._core.paths import PyTree, leaf_paths, leaves_by_path, replace_leaves
-from cbopt._core.validation import is_traced
 from cbopt.plasticity import callers, conditionals, nesting, penalties, receipts
 from cbopt.plasticity.check import trial as trials
 from cbopt.plasticity.gradients import Gradients
 from cbopt.plasticity.method import Method, overrides
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.nesting import Chain, Stage
+from cbopt.plasticity.reset import broken
 from cbopt.plasticity.reset.draft import Draft, Setting
 from cbopt.plasticity.reset.frozen import Frozen, check_trained
-from cbopt.plasticity.reset.rewriting import STUCK
 from cbopt.plasticity.shards import find_shards
 from cbopt.plasticity.step import Step, Tensors
 from cbopt.plasticity.writers import Writers, is_large
@@ -148,7 +147,7 @@ class Nest:
                     methods = [*self.writers.methods.values()]
                     results = results | callers.guarded(edited, methods, params, extra)
                     if any(method.resets for method in methods):
-                        _check_finite(step.old, edited, methods[-1].name)
+                        broken.refuse_eagerly(step.old, edited)
                 tree = replace_leaves(tree, results)
         return tree, nesting.join(self.stages, trials.returned(states, given))
 
@@ -307,18 +306,6 @@ class Nest:
                 new, states[index] = stage.updates(step, _results(step, updates), states[index])
                 updates = replace_leaves(updates, new)
         return updates
-
-
-def _check_finite(old: Tensors, edited: Tensors, method: str) -> None:
-    """Raises if a reset has met a weight that no update can mend, and the values are at hand."""
-    for path, update in edited.items():
-        stuck = not is_traced(update) and jnp.any((update == STUCK) & ~jnp.isfinite(old[path]))
-        if not is_traced(stuck) and stuck:
-            raise ValueError(
-                f"{method} resets a weight of {path!r} that is not finite, and no update that is "
-                "added to it can mend that. cbopt.step writes the new weight itself, if only "
-                "cbopt.chain and other methods are around this one."
-            )
 
 
 def _floats(tree: PyTree, weights: Tensors) -> Tensors:

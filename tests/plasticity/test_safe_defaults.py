@@ -250,13 +250,44 @@ def test_a_tiny_rate_still_fills_the_budget(rate, every):
     assert state.groups["h0"].budget - start == pytest.approx(rate * 16 * steps, abs=5e-5)
 
 
+needs_kernels = pytest.mark.skipif(not cbopt.cpu_kernels(), reason="the CPU kernels are not in use")
+REMEDY = r"not finite.*cbopt.step"
+
+
 @pytest.mark.parametrize("odd", few([np.nan, np.inf]))
 def test_a_weight_that_is_not_finite_is_reset_by_step_and_refused_by_update(odd):
     tx = cbopt.reset_layers(STILL, "w1", key=KEY, every=1, fresh=PARAMS)
     broken, state = PARAMS | {"w1": PARAMS["w1"].at[3].set(odd)}, tx.init(PARAMS)
-    with pytest.raises(ValueError, match=r"'w1' that is not finite.*cbopt.step"):
+    with pytest.raises(ValueError, match=REMEDY):
         tx.update(ONES, state, broken)
     chex.assert_trees_all_equal(stepper(tx)(broken, state, ONES)[0], PARAMS)
+    diverged = broken | {"w0": PARAMS["w0"] * odd}
+    assert not np.isfinite(
+        optax.apply_updates(diverged, tx.update(ONES, state, diverged)[0])["w1"][3]
+    )
+
+
+@needs_kernels
+@pytest.mark.parametrize("dtype", few([jnp.float32, jnp.bfloat16, jnp.float16]))
+@pytest.mark.parametrize("width", few([8, 200], rest=pytest.mark.slow))
+def test_a_compiled_update_refuses_only_where_step_would_mend_the_run(width, dtype):
+    """The broken weight lies where two replaced units cross. One seed of two has it."""
+    params, units = mlp((4, width, width, 1))
+    params = {x: p.at[2].set(0) if x in ("w1", "w2") else p for x, p in params.items()}
+    params = optax.tree.cast(params, dtype)
+    tx = eager(STILL, units, replacement_rate=1 / width, maturity_steps=1, utility="weight")
+    state, still = tx.init(params), optax.tree.zeros_like(params)
+    broken = params | {"w1": params["w1"].at[2, 2].set(np.nan)}
+    update = jax.jit(jax.vmap(lambda own: tx.update(still, state, own)[0]))
+
+    def beside_a_sound_seed(own):
+        return jax.block_until_ready(update(jax.tree.map(lambda *x: jnp.stack(x), params, own)))
+
+    assert np.isfinite(stepper(tx)(broken, state, still)[0]["w1"].astype(np.float32)).all()
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=REMEDY):
+        beside_a_sound_seed(broken)
+    updates = beside_a_sound_seed(broken | {"b2": params["b2"] * np.nan})
+    assert updates["w0"][0, :, 2].all()
 
 
 def test_a_jitted_update_does_not_turn_a_harmless_infinity_into_nan():

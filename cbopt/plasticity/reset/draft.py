@@ -22,7 +22,7 @@ from cbopt.plasticity.moments import mending
 from cbopt.plasticity.moments.followers import Follower
 from cbopt.plasticity.moments.roles import Role
 from cbopt.plasticity.moments.slots import Change, Moments, Slot, scales_of
-from cbopt.plasticity.reset import rewriting
+from cbopt.plasticity.reset import broken, rewriting
 from cbopt.plasticity.reset.rewriting import Job, Reset
 from cbopt.plasticity.shards import Shard, put
 
@@ -118,11 +118,13 @@ class Draft:
             return Job(resets[path], setting.shards[path], slots, base, result, arrays)
 
         results = dict(self.results)
-        jobs = {path: job(path) for path in resets}
-        for path, (result, new) in rewriting.rewritten(jobs, keep, setting.time).items():
+        done, stuck = rewriting.rewritten({path: job(path) for path in resets}, keep, setting.time)
+        for path, (result, new) in done.items():
             results[path] = result
             for (owner, slot), leaf in zip(mended[path], new, strict=True):
                 leaves[owner][slot.index] = leaf
+        if done and broken.can_refuse_compiled(setting.bases):
+            results |= broken.refusing(setting.bases, {path: results[path] for path in done}, stuck)
 
         draft, states = dataclasses.replace(self, results=results), []
         mask_of = functools.cache(functools.partial(_mask, resets))

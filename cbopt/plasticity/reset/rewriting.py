@@ -11,18 +11,14 @@ from jax.typing import ArrayLike
 
 from cbopt._core import rounding
 from cbopt._core.leaves import Stored
+from cbopt._core.meshes import vary_like
 from cbopt._core.storage import widen
 from cbopt.plasticity import conditionals, stacking
 from cbopt.plasticity.moments import mending
 from cbopt.plasticity.moments.mending import Region
 from cbopt.plasticity.moments.slots import Slot
+from cbopt.plasticity.reset import broken
 from cbopt.plasticity.shards import Shard
-
-STUCK = 1.0
-"""The update that stands for the reset of a weight that is not finite, and leaves it as it is.
-
-No sum can mend such a weight, and the exact difference would turn a harmless -inf into NaN.
-"""
 
 
 class Recipe(Hashable, Protocol):
@@ -98,8 +94,11 @@ def as_result(old: jax.Array | None, value: Any) -> Any:
 
 def rewritten(
     jobs: Mapping[str, Job], keep: ArrayLike | None, time: jax.Array | None
-) -> dict[str, Any]:
-    """By path, the new `Job.changing`. A partial reset has kept the share `keep` of each weight."""
+) -> tuple[dict[str, Any], jax.Array]:
+    """By path, the new `Job.changing`; and how many broken weights no update could reset.
+
+    A partial reset has kept the share `keep` of each weight.
+    """
 
     def likeness(path: str) -> Hashable:
         job = jobs[path]
@@ -107,31 +106,43 @@ def rewritten(
         return *recipes, *slots, job.shard, stacking.signature((job.given, job.changing))
 
     done: dict[str, Any] = {}
+    stuck = jnp.zeros((), jnp.int32)
     for paths in stacking.sorts(jobs, likeness):
         first = jobs[paths[0]]
         rewrite = functools.partial(_rewrite, first, keep, time)
         if len(paths) > 1 and stacking.is_small(first.result, first.shard):
-            parts = _as_a_stack(first, rewrite, [jobs[path] for path in paths])
-        else:
-            guarded = functools.partial(_if_it_happens, first, rewrite)
-            shared = jax.jit(guarded) if len(paths) > 1 else guarded  # one trace for all
-            parts = [shared(jobs[path].given, jobs[path].changing) for path in paths]
-        done |= dict(zip(paths, parts, strict=True))
-    return done
+            parts, stuck = _as_a_stack(first, rewrite, [jobs[path] for path in paths], stuck)
+            done |= dict(zip(paths, parts, strict=True))
+            continue
+        guarded = functools.partial(_if_it_happens, first, rewrite)
+        shared = jax.jit(guarded) if len(paths) > 1 else guarded  # one trace for all
+        for path in paths:
+            done[path], stuck = shared(jobs[path].given, jobs[path].changing, stuck)
+    return done, stuck
 
 
-def _as_a_stack(like: Job, rewrite: Callable[..., Any], jobs: Sequence[Job]) -> list[Any]:
+def _as_a_stack(
+    like: Job, rewrite: Callable[..., Any], jobs: Sequence[Job], stuck: jax.Array
+) -> tuple[list[Any], jax.Array]:
+    def each(old: Any) -> Any:
+        new, own = jax.vmap(rewrite)(given, old[0])
+        return new, old[1] + own.sum(dtype=jnp.int32), stacking.indices(len(jobs))
+
     given, changing = stacking.stack([(job.given, job.changing) for job in jobs])
-    changed, at = conditionals.when(
-        jax.vmap(functools.partial(_happens, like))(given),
-        lambda old: (jax.vmap(rewrite)(given, old[0]), stacking.indices(len(jobs))),
-        (changing, stacking.indices(len(jobs))),
-    )
-    return stacking.unstack(changed, at)
+    happens = jax.vmap(functools.partial(_happens, like))(given)
+    carried = changing, vary_like(stuck, given), stacking.indices(len(jobs))
+    changed, stuck, at = conditionals.when(happens, each, carried)
+    return stacking.unstack(changed, at), stuck
 
 
-def _if_it_happens(like: Job, rewrite: Callable[..., Any], given: Any, changing: Any) -> Any:
-    return conditionals.when(_happens(like, given), functools.partial(rewrite, given), changing)
+def _if_it_happens(
+    like: Job, rewrite: Callable[..., Any], given: Any, changing: Any, stuck: jax.Array
+) -> Any:
+    def counted(old: Any) -> Any:
+        new, own = rewrite(given, old[0])
+        return new, old[1] + own
+
+    return conditionals.when(_happens(like, given), counted, (changing, vary_like(stuck, given)))
 
 
 def _happens(like: Job, given: Any) -> jax.Array:
@@ -142,7 +153,7 @@ def _rewrite(
     like: Job, keep: ArrayLike | None, time: jax.Array | None, given: Any, changing: Any
 ) -> Any:
     (each, old), (result, moments) = given, changing
-    before, regions = weight(old, result), []
+    before, regions, stuck = weight(old, result), [], jnp.zeros((), jnp.int32)
     for (recipe, _), arrays in zip(like.resets, each, strict=True):
         regions.append(region := recipe.region(arrays))
         value = recipe.value(arrays, before)
@@ -151,8 +162,11 @@ def _rewrite(
         value = region.cut(value)
         if old is not None:
             part = region.cut(old)
-            value = jnp.where(jnp.isfinite(part), as_result(part, value), STUCK)
+            value = jnp.where(jnp.isfinite(part), as_result(part, value), broken.STUCK)
+            # Where regions cross, a weight counts once.
+            is_new = region.cut(region.reset) & (region.cut(result) != broken.STUCK)
+            stuck += broken.count(part, is_new)
         result = region.put(value, result)
     context = regions, like.shard, (before, weight(old, result)), keep
     pairs = zip(like.slots, moments, strict=True)
-    return result, [mending.mend(slot, leaf, *context) for slot, leaf in pairs]
+    return (result, [mending.mend(slot, leaf, *context) for slot, leaf in pairs]), stuck
