@@ -110,13 +110,12 @@ def _without_outliers(
 ) -> tuple[jax.Array, jax.Array]:
     """One spike in a gradient would freeze every later unit. Only a mean over 1 can hide one."""
     finite = region.peers & jnp.isfinite(moment)
-    values = put(~finite, 0, moment)
-    small = finite & (moment < shard.max(values, region.axes) / _OUTLIER_RATIO)
-    votes = jnp.where(small & (moment > 0), 1, jnp.where(finite, -3, 0))
-    terms = put(~region.peers, 0, moment - 1), votes, values, finite, put(~small, 0, moment), small
-    excess, votes, *sums = _sums([x.astype(moment.dtype) for x in terms], region.axes, shard)
+    small = finite & (moment < shard.max(put(~finite, 0, moment), region.axes) / _OUTLIER_RATIO)
+    votes = jnp.where(small & (moment > 0), 1, jnp.where(finite, -3, 0)).astype(moment.dtype)
+    excess, votes = _sums([put(~region.peers, 0, moment - 1), votes], region.axes, shard)
     are_outliers = ~(excess < 0) & (votes >= 0)  # Three quarters are small.
-    total, number = (jnp.where(are_outliers, *x) for x in zip(sums[2:], sums[:2], strict=True))
+    kept = small | (finite & ~are_outliers)
+    total, number = _sums([put(~kept, 0, moment), kept.astype(moment.dtype)], region.axes, shard)
     return total / jnp.maximum(number, 1), number
 
 

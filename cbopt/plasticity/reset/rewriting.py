@@ -163,9 +163,8 @@ def _rewrite(
         if old is not None:
             part = region.cut(old)
             value = jnp.where(jnp.isfinite(part), as_result(part, value), broken.STUCK)
-            # Where regions cross, a weight counts once.
-            is_new = region.cut(region.reset) & (region.cut(result) != broken.STUCK)
-            stuck += broken.count(part, is_new)
+            crossed = conditionals.any_of(region.cut(earlier.reset) for earlier in regions[:-1])
+            stuck += broken.count(part, region.cut(region.reset) & ~crossed)
         result = region.put(value, result)
     context = regions, like.shard, (before, weight(old, result)), keep
     pairs = zip(like.slots, moments, strict=True)
