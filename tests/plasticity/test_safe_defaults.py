@@ -260,6 +260,9 @@ def test_a_weight_that_is_not_finite_is_reset_by_step_and_refused_by_update(odd)
     broken, state = PARAMS | {"w1": PARAMS["w1"].at[3].set(odd)}, tx.init(PARAMS)
     with pytest.raises(ValueError, match=REMEDY):
         tx.update(ONES, state, broken)
+    if cbopt.cpu_kernels():
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=REMEDY):
+            jax.block_until_ready(jax.jit(tx.update)(ONES, state, broken))
     chex.assert_trees_all_equal(stepper(tx)(broken, state, ONES)[0], PARAMS)
     diverged = broken | {"w0": PARAMS["w0"] * odd}
     assert not np.isfinite(

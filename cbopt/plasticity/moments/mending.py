@@ -122,7 +122,7 @@ def _without_outliers(
 def _sums(terms: list[jax.Array], axes: tuple[int, ...], shard: Shard) -> list[jax.Array]:
     if not stacking.is_small(terms[0], shard):
         return [shard.sum(x, axes) for x in terms]
-    # One loop for all compiles in a fraction of the time, though it does not vectorise.
+    # One loop for all compiles faster, though it does not vectorise.
     zeros = [x.dtype.type(0) for x in terms]
     sums = jax.lax.reduce(terms, zeros, lambda a, b: [*map(jnp.add, a, b)], axes)
     return [jnp.expand_dims(x, axes) for x in sums]
