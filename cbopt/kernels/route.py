@@ -191,7 +191,9 @@ def _call_signs(numbers: list[jax.Array], leaf: Leaf) -> Stepped:
         lambda: Stepped(blank, leaf.slots),
     )
     signs = signs.astype(leaf.dtype)
-    return Stepped(-rate * jnp.where(decay == 0, signs, signs + decay * leaf.param), slots)
+    # The choice keeps XLA from fusing the product into the sum, which rounds unlike the kernel.
+    decayed = jnp.where(jnp.isnan(signs), signs, decay * leaf.param)
+    return Stepped(-rate * jnp.where(decay == 0, signs, signs + decayed), slots)
 
 
 def _call_step(
