@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import uuid
 import warnings
 
 import jax
@@ -80,7 +81,10 @@ print(deserialize_and_load(*saved)(*arguments)[0].mean())
 def test_a_compiled_step_loads_in_a_new_process():
     tx, params = cbopt.lion(0.25), jax.numpy.ones(1 << 15)
     arguments = params, tx.init(params), params
-    compiled = jax.jit(functools.partial(cbopt.step, tx)).lower(*arguments).compile()
+    step = functools.partial(cbopt.step, tx)
+    # XLA cannot save a program that came from the compilation cache. A new name misses it.
+    step.__name__ = f"step_{uuid.uuid4().hex}"
+    compiled = jax.jit(step).lower(*arguments).compile()
     assert "cbopt_step" in compiled.as_text()
     saved = pickle.dumps((serialize(compiled), arguments))
     assert subprocess.check_output([sys.executable, "-c", LOAD], input=saved) == b"0.75\n"
