@@ -9,6 +9,7 @@ import pytest
 
 import cbopt
 from cbopt import Axis, Units
+from tests.lifelong.runs import needs_kernels
 from tests.marks import few
 from tests.plasticity.methods import METHODS
 from tests.plasticity.networks import KEY, ROUTES, eager, mlp, noise_like, resets, stepper
@@ -250,7 +251,6 @@ def test_a_tiny_rate_still_fills_the_budget(rate, every):
     assert state.groups["h0"].budget - start == pytest.approx(rate * 16 * steps, abs=5e-5)
 
 
-needs_kernels = pytest.mark.skipif(not cbopt.cpu_kernels(), reason="the CPU kernels are not in use")
 REMEDY = r"not finite.*cbopt.step"
 
 
@@ -258,7 +258,7 @@ REMEDY = r"not finite.*cbopt.step"
 def test_a_weight_that_is_not_finite_is_reset_by_step_and_refused_by_update(odd):
     tx = cbopt.reset_layers(STILL, "w1", key=KEY, every=1, fresh=PARAMS)
     broken, state = PARAMS | {"w1": PARAMS["w1"].at[3].set(odd)}, tx.init(PARAMS)
-    with pytest.raises(ValueError, match=REMEDY):
+    with pytest.raises(ValueError, match=r"'w1' that is not finite.*cbopt.step"):
         tx.update(ONES, state, broken)
     if cbopt.cpu_kernels():
         with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=REMEDY):

@@ -22,8 +22,8 @@ The exact difference would turn a harmless -inf into NaN.
 """
 
 _REFUSAL = (
-    "A method resets weights that are not finite, and no update that is added to them can mend "
-    "that. cbopt.step writes the new weights itself, if only cbopt.chain and other methods are "
+    "A method resets a weight{} that is not finite, and no update that is added to it can mend "
+    "that. cbopt.step writes the new weight itself, if only cbopt.chain and other methods are "
     "around the method."
 )
 
@@ -35,9 +35,11 @@ def count(weights: jax.Array, where: jax.Array | bool = True) -> jax.Array:
 def refuse_eagerly(old: Tensors, updates: Tensors) -> None:
     """Does nothing to values that are traced."""
     if not any(map(is_traced, (*old.values(), *updates.values()))):
-        stuck = sum(count(old[path], update == STUCK) for path, update in updates.items())
+        counts = {path: count(old[path], update == STUCK) for path, update in updates.items()}
+        stuck = sum(counts.values())
         if not is_traced(stuck) and stuck and stuck == sum(map(count, _weights(old))):
-            raise ValueError(_REFUSAL)
+            path = next(path for path in counts if counts[path])
+            raise ValueError(_REFUSAL.format(f" of {path!r}"))
 
 
 def can_refuse_compiled(old: Tensors) -> bool:
@@ -48,7 +50,8 @@ def can_refuse_compiled(old: Tensors) -> bool:
 def refusing(old: Tensors, updates: Tensors, stuck: jax.Array) -> Tensors:
     """The same updates, from a program that stops if `stuck` counts all broken weights."""
     path = min(updates, key=lambda path: updates[path].size)
-    return {**updates, path: kernels.refusing(_REFUSAL, updates[path], stuck, _weights(old))}
+    checked = kernels.refusing(_REFUSAL.format(""), updates[path], stuck, _weights(old))
+    return {**updates, path: checked}
 
 
 def _weights(old: Tensors) -> list[jax.Array]:
